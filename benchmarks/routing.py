@@ -1,0 +1,31 @@
+"""The layers that the product benchmarks use, and how their tokens are routed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+TOKENS = (1, 8, 64, 256, 1024, 4096, 16384)
+ROUTINGS = ("uniform", "skewed")
+
+
+class Layer(NamedTuple):
+    experts: int
+    n: int
+    k: int
+    top_k: int
+
+
+MODELS = {
+    "gpt-oss": [Layer(experts, n, 2880, 4) for experts in (32, 128) for n in (5760, 2880)],
+    "qwen3": [Layer(128, 1536, 2048, 8), Layer(128, 2048, 768, 8)],
+    "mixtral": [Layer(8, 28672, 4096, 2), Layer(8, 4096, 14336, 2)],
+}
+
+
+def expert_counts(layer: Layer, tokens: int, routing: str = "uniform") -> np.ndarray:
+    """Under skewed routing an expert's popularity is 1 / its rank, and ranks are in no order."""
+    rng = np.random.default_rng(0)
+    draws = rng.random((tokens, layer.experts))
+    if routing == "skewed":
+        draws = -np.log(draws) * (1 + rng.permutation(layer.experts))
+    return np.bincount(draws.argsort(1)[:, : layer.top_k].ravel(), minlength=layer.experts)

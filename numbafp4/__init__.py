@@ -1,0 +1,31 @@
+"""FP8 and FP4 quantisation and matrix products, on the CPU and on NVIDIA GPUs."""
+
+from numbafp4.formats import BlockFormat, ElementFormat, get_format
+from numbafp4.ops.blocks import dequantize, quantize, stack
+from numbafp4.ops.elements import decode, encode, pack, unpack
+from numbafp4.ops.products import grouped_gemm, linear
+from numbafp4.ops.swizzle import swizzle_scales, unswizzle_scales
+from numbafp4.ops.weights import prepare
+from numbafp4.quantized import PreparedWeights, QuantizedArray
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BlockFormat",
+    "ElementFormat",
+    "PreparedWeights",
+    "QuantizedArray",
+    "decode",
+    "dequantize",
+    "encode",
+    "get_format",
+    "grouped_gemm",
+    "linear",
+    "pack",
+    "prepare",
+    "quantize",
+    "stack",
+    "swizzle_scales",
+    "unpack",
+    "unswizzle_scales",
+]

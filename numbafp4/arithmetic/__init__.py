@@ -1,0 +1,1 @@
+"""What happens to one value, written once for CPU vectors, GPU threads and the simulator."""

@@ -1,0 +1,26 @@
+"""Codes in bytes: four neighbours make a little-endian word of two, three or four bytes."""
+
+from typing import Any
+
+from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.compat import inline
+
+
+@inline
+def load_group(data: Any, at: int, size: int) -> Int:
+    """`size` bytes as a word."""
+    word = 0
+    for i in range(size):
+        word |= i32(data[at + i]) << 8 * i
+    return i32(word)
+
+
+@inline
+def store_group(data: Any, at: int, size: int, word: Int) -> None:
+    for i in range(size):
+        data[at + i] = (word >> 8 * i) & 0xFF
+
+
+@inline
+def code_in_group(word: Int, index: int, bits: int) -> Int:
+    return i32((word >> bits * index) & ((1 << bits) - 1))

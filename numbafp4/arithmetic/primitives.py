@@ -1,0 +1,127 @@
+"""The typed operations that all arithmetic is built from.
+
+The same Python gives different numbers on different targets: compiled integers widen to 64 bits,
+NumPy's wrap, a bare float literal is a float64, and NVVM fuses `a * b + c`. So arithmetic keeps to
+these rules, and is free of branches so that it also compiles for CPU vectors:
+
+- Integers are signed 32-bit. Pass a result that may leave that range through `i32` before it is
+  compared, shifted right or stored.
+- Floats are float32, and meet only in `add`, `multiply` and `divide`, which round once each.
+- `select` takes the place of `if`.
+
+The bodies below are what the simulator runs. They take NumPy arrays as well as scalars.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+
+from numbafp4.compat import Function, import_cuda
+
+# A scalar, a NumPy array or a CPU vector, depending on the target.
+Int = Any
+Float = Any
+Bool = Any
+
+_INLINED = {"forceinline": True, "error_model": "numpy"}
+
+
+def _compiled(body: Callable[..., Any], target: str = "generic") -> Callable[[Function], Function]:
+    """Give a primitive the body that it has for compiled scalars."""
+
+    def choose(*operands: Any) -> Any:
+        return body if all(isinstance(t, types.Number | types.Boolean) for t in operands) else None
+
+    def register(primitive: Function) -> Function:
+        overload(primitive, jit_options=_INLINED, strict=False, target=target)(choose)
+        return primitive
+
+    return register
+
+
+def _unfused(name: str) -> Callable[[Function], Function]:
+    """On the GPU, call the libdevice function that NVVM may not fuse with its neighbours."""
+
+    def choose(a: Any, b: Any) -> Any:
+        operation = getattr(import_cuda().libdevice, name)
+        return lambda a, b: operation(a, b)
+
+    def register(primitive: Function) -> Function:
+        overload(primitive, jit_options=_INLINED, strict=False, target="cuda")(choose)
+        return primitive
+
+    return register
+
+
+@_compiled(lambda x: np.int32(x))
+def i32(x: Int) -> Int:
+    """The low 32 bits, signed."""
+    return np.asarray(x).astype(np.int32).astype(np.int64)[()]
+
+
+@_compiled(lambda x: np.float32(x).view(np.int32))
+def bits_of(x: Float) -> Int:
+    return np.asarray(x, np.float32).view(np.int32).astype(np.int64)[()]
+
+
+@_compiled(lambda bits: np.int32(bits).view(np.float32))
+def float_of(bits: Int) -> Float:
+    return np.asarray(bits).astype(np.int32).view(np.float32)[()]
+
+
+@_compiled(lambda x: np.float32(np.int32(x)))
+def to_float(x: Int) -> Float:
+    return np.asarray(x).astype(np.float32)[()]
+
+
+@_compiled(lambda x: np.int32(np.float32(x)))
+def truncate(x: Float) -> Int:
+    """The integer part of a float that fits 32 bits."""
+    return np.asarray(x, np.float32).astype(np.int64)[()]
+
+
+@_compiled(lambda condition, a, b: a if condition else b)
+def select(condition: Bool, a: Any, b: Any) -> Any:
+    return np.where(condition, a, b)[()]
+
+
+@_compiled(lambda a, b: min(np.int32(a), np.int32(b)))
+def minimum(a: Int, b: Int) -> Int:
+    """Of two integers. Magnitudes are compared by their bits, which also orders NaN last."""
+    return np.minimum(a, b)
+
+
+@_compiled(lambda a, b: max(np.int32(a), np.int32(b)))
+def maximum(a: Int, b: Int) -> Int:
+    return np.maximum(a, b)
+
+
+@_compiled(lambda a, b: np.int32(np.uint64(np.uint32(a)) * np.uint64(np.uint32(b)) >> np.uint64(32)))
+def multiply_high(a: Int, b: Int) -> Int:
+    """The high word of the product of two words, read as unsigned."""
+    wide = [np.asarray(word).astype(np.uint32).astype(np.uint64) for word in (a, b)]
+    return i32(wide[0] * wide[1] >> np.uint64(32))
+
+
+@_unfused("fadd_rn")
+@_compiled(lambda a, b: a + b, target="cpu")
+def add(a: Float, b: Float) -> Float:
+    with np.errstate(all="ignore"):
+        return np.add(a, b, dtype=np.float32)
+
+
+@_unfused("fmul_rn")
+@_compiled(lambda a, b: a * b, target="cpu")
+def multiply(a: Float, b: Float) -> Float:
+    with np.errstate(all="ignore"):
+        return np.multiply(a, b, dtype=np.float32)
+
+
+@_unfused("fdiv_rn")
+@_compiled(lambda a, b: a / b, target="cpu")
+def divide(a: Float, b: Float) -> Float:
+    with np.errstate(all="ignore"):
+        return np.divide(a, b, dtype=np.float32)

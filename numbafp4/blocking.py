@@ -1,0 +1,128 @@
+"""How an array is cut into blocks, and the shapes of the parts that store it."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from numbafp4.formats import Block, BlockFormat, packed_length
+
+HADAMARD_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """`shape` has the block axis last: `[..., rows, columns]`, or `[columns]` for one row."""
+
+    format: BlockFormat
+    shape: tuple[int, ...]
+    block: Block
+    hadamard: bool
+
+    def __post_init__(self) -> None:
+        if self.hadamard and (self.columns % HADAMARD_SIZE or self.block_columns % HADAMARD_SIZE) and self.columns:
+            raise ValueError(
+                f"hadamard=True needs the block axis and the block to be multiples of {HADAMARD_SIZE}, "
+                f"but the axis has {self.columns} values and block is {self.block!r}"
+            )
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2] if len(self.shape) > 1 else 1
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def block_rows(self) -> int:
+        if self.block == "tensor":
+            return max(self.rows, 1)
+        return min(self.block[0], max(self.rows, 1)) if isinstance(self.block, tuple) else 1
+
+    @property
+    def block_columns(self) -> int:
+        """Never more than a row, so that kernels need not cope with huge values."""
+        whole = max(self.columns, 1)
+        if isinstance(self.block, str):
+            return whole
+        length = self.block[1] if isinstance(self.block, tuple) else self.block
+        return length if length <= 128 else min(length, whole)
+
+    @property
+    def blocks_across(self) -> int:
+        return 1 if isinstance(self.block, str) else -(-self.columns // self.block_columns)
+
+    @property
+    def blocks_down(self) -> int:
+        return 1 if self.block == "tensor" else -(-self.rows // self.block_rows)
+
+    @property
+    def rows_per_scale(self) -> int:
+        """Float32 scales are stored once for a block; one-byte scales again for each of its rows."""
+        return self.block_rows if self.format.scale is None else 1
+
+    @property
+    def scale_rows(self) -> int:
+        return self.blocks_down if self.format.scale is None else self.rows
+
+    @property
+    def data_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], packed_length(self.format.element, self.columns))
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        rows = (self.scale_rows,) if len(self.shape) > 1 else ()
+        return (*self.shape[:-2], *rows, self.blocks_across)
+
+
+def check_block(block: Any, format: BlockFormat) -> Block:
+    if block is None:
+        return format.block
+    allowed = f"block must be a positive length, (rows, columns), 'row' or 'tensor', not {block!r}"
+    if isinstance(block, str):
+        if block not in ("row", "tensor"):
+            raise ValueError(allowed)
+        return "row" if block == "row" else "tensor"
+    is_pair = isinstance(block, tuple | list)
+    sizes = [check_integer(size, "block", allowed) for size in (block if is_pair else [block])]
+    if len(sizes) != 1 + is_pair or min(sizes) < 1:
+        raise ValueError(allowed)
+    return (sizes[0], sizes[1]) if is_pair else sizes[0]
+
+
+def check_axis(axis: Any, ndim: int) -> int:
+    """The axis, counted from the front."""
+    axis = check_integer(axis, "axis")
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis is {axis}, but an array of {ndim} dimensions has axes {-ndim} to {ndim - 1}")
+    return axis % ndim
+
+
+def check_integer(value: Any, name: str, message: str = "") -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(message or f"{name} must be an integer, not {value!r}")
+
+
+def check_flag(value: Any, name: str) -> bool:
+    if getattr(value, "ndim", 0) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def axis_last(axis: int, ndim: int) -> tuple[int, ...]:
+    """The transposition that moves `axis` last."""
+    return (*range(axis), *range(axis + 1, ndim), axis)
+
+
+def axis_restored(axis: int, ndim: int) -> tuple[int, ...]:
+    """The transposition that undoes `axis_last`."""
+    return (*range(axis), ndim - 1, *range(axis, ndim - 1))

@@ -1,0 +1,130 @@
+"""Numba's internals and version workarounds. No other module reaches past Numba's public API."""
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeVar
+
+import numba
+import numpy as np
+from numba.core import caching, compiler, compiler_lock, serialize
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+SIMULATED = bool(numba.config.ENABLE_CUDASIM)
+
+_importing = threading.Lock()
+
+
+def inline(function: Function) -> Function:
+    """Make a plain function callable from CPU loops and GPU kernels, which always inline it.
+
+    It stays a Python function too, which is how the simulator and the tests run it.
+    """
+    return register_jitable(forceinline=True, error_model="numpy")(function)
+
+
+@functools.cache
+def numba_cuda_version() -> str | None:
+    """Plain Numba has an old `numba.cuda` of its own, so a working import proves nothing."""
+    try:
+        return importlib.metadata.version("numba-cuda")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def import_cuda() -> Any:
+    """Import `numba.cuda`, ready to compile on any NumPy."""
+    with _importing:
+        # numba-cuda 0.30 registers np.row_stack, which NumPy 2.5 removed.
+        lent = not hasattr(np, "row_stack")
+        if lent:
+            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+        try:
+            cuda = importlib.import_module("numba.cuda")
+            if numba_cuda_version() and not SIMULATED:
+                importlib.import_module("numba.cuda.np.arrayobj")
+        finally:
+            if lent:
+                del vars(np)["row_stack"]
+    return cuda
+
+
+def compile_ptx(function: Callable[..., None], parameters: list[Any], cc: tuple, threads: int) -> str:
+    """Compile a kernel for blocks of `threads` on compute capability `cc`, with or without a GPU."""
+    cuda = import_cuda()
+    with compiler_lock.global_compiler_lock, _pretend_device(cc):
+        return cuda.compile_ptx(function, numba.void(*parameters), cc=cc, launch_bounds=(threads, 1))[0]
+
+
+@contextlib.contextmanager
+def _pretend_device(cc: tuple) -> Iterator[None]:
+    """Numba asks the current GPU what to compile each device function for."""
+    dispatcher: Any = importlib.import_module("numba.cuda.dispatcher")
+    original = dispatcher.get_current_device
+    device = SimpleNamespace(compute_capability=cc[:2])
+    compiling = threading.get_ident()
+    dispatcher.get_current_device = lambda: device if threading.get_ident() == compiling else original()
+    try:
+        yield
+    finally:
+        dispatcher.get_current_device = original
+
+
+def lower_on_gpu(function: Callable[..., Any], signature: Any, generate: Callable[..., Any]) -> None:
+    """Compile GPU calls of `function` to what `generate(context, builder, signature, arguments)` builds."""
+    if SIMULATED or not numba_cuda_version():
+        return
+    import_cuda()
+    templates = importlib.import_module("numba.cuda.typing.templates")
+    declarations = importlib.import_module("numba.cuda.cudadecl").registry
+    template = templates.make_concrete_template(function.__name__, function, [signature])
+    declarations.register_global(function, numba.types.Function(template))
+    importlib.import_module("numba.cuda.cudaimpl").registry.lower(function, *signature.args)(generate)
+
+
+def simulated_memory(array: Any) -> np.ndarray:
+    """The host memory behind one of the simulator's device arrays."""
+    return array._ary
+
+
+class Store(Protocol):
+    def load(self, key: str) -> bytes | None: ...
+
+    def save(self, key: str, content: bytes) -> None: ...
+
+
+def cached_njit(function: Callable[..., Any], name: str, store: Store) -> Any:
+    """`@njit(nogil=True)` with machine code kept in `store`, under a `name` that tells closures apart.
+
+    Numba's own `cache=True` misses edits to helpers in other files.
+    """
+    # Symbols are named after the function, and cached ones from different processes must not clash.
+    function.__qualname__ = name
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher._cache = _StoredCode(name, store)
+    return dispatcher
+
+
+class _StoredCode(caching.NullCache):
+    def __init__(self, name: str, store: Store) -> None:
+        self.name, self.store = name, store
+
+    def key(self, signature: Any, codegen: Any) -> str:
+        return f"{self.name} {signature} {codegen.magic_tuple()} {numba.config.BOUNDSCHECK}"
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        content = self.store.load(self.key(signature, context.codegen()))
+        return content and compiler.CompileResult._rebuild(context, *pickle.loads(content))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not result.library.has_dynamic_globals:
+            self.store.save(self.key(signature, result.codegen), serialize.dumps(result._reduce()))

@@ -1,0 +1,1 @@
+"""The CPU backend: compiled loops over `arithmetic`, run on a pool of threads."""

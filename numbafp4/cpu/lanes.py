@@ -1,0 +1,267 @@
+"""A SIMD vector for compiled CPU loops, on which operators and the arithmetic primitives work.
+
+So the same source serves one value or a vector of them, and speed does not hang on LLVM's
+auto-vectoriser. Integer lanes are 32-bit and wrap.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from numbafp4.arithmetic import primitives
+
+
+def _has_avx512() -> bool:
+    features = numba.config.CPU_FEATURES
+    if features is None:
+        features = binding.get_host_cpu_features().flatten() if binding.get_process_triple().startswith("x86") else ""
+    return "+avx512f" in features.split(",")
+
+
+LANES = 16 if _has_avx512() else 8
+# How many of these vectors fit in registers, on AVX-512 and on AVX2 or NEON.
+REGISTERS = 32 if LANES == 16 else 16
+
+_I32 = ir.IntType(32)
+
+
+class Lanes(types.Type):
+    def __init__(self, item: Any) -> None:
+        self.item = item
+        super().__init__(f"Lanes({item} x {LANES})")
+
+
+INTS, FLOATS, MASK = Lanes(types.int32), Lanes(types.float32), Lanes(types.boolean)
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, _vector(manager.lookup(kind.item).get_value_type()))
+
+
+def _vector(item: Any, count: int = LANES) -> Any:
+    return ir.VectorType(item, count)
+
+
+def _splat(builder: Any, scalar: Any) -> Any:
+    single = builder.insert_element(_vector(scalar.type)(ir.Undefined), scalar, _I32(0))
+    return builder.shuffle_vector(single, single, _vector(_I32)(None))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+    return builder.call(function, arguments)
+
+
+def _kind_of(operand: Any) -> Lanes | None:
+    if isinstance(operand, Lanes):
+        return operand
+    if isinstance(operand, types.Boolean):
+        return MASK
+    return INTS if isinstance(operand, types.Integer) else FLOATS if operand == types.float32 else None
+
+
+def _define(function: Callable[..., Any], results: dict[tuple, Lanes], build: Callable[..., Any]) -> None:
+    """Let `function` take vectors, mixed with scalars. `results` maps its operands' kinds to its own."""
+    arity = len(next(iter(results)))
+
+    def result_of(*operands: Any) -> Lanes | None:
+        has_vector = any(isinstance(operand, Lanes) for operand in operands)
+        return results.get(tuple(map(_kind_of, operands))) if has_vector else None
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        def spread(value: Any, kind: Any) -> Any:
+            item = getattr(_kind_of(kind), "item", None)
+            return value if isinstance(kind, Lanes) else _splat(builder, context.cast(builder, value, kind, item))
+
+        return build(builder, *map(spread, values, signature.args))
+
+    # Numba reads the arity from the typer's signature.
+    typers = (lambda a: result_of(a), lambda a, b: result_of(a, b), lambda a, b, c: result_of(a, b, c))
+    type_callable(function)(lambda context: typers[arity - 1])
+    for first in range(arity):
+        scalars, rest = [types.Number] * first, [types.Any] * (arity - first - 1)
+        lower_builtin(function, *scalars, Lanes, *rest)(generate)
+        if first:
+            lower_builtin(function, types.Boolean, *scalars[1:], Lanes, *rest)(generate)
+
+
+def _method(name: str, *leading: Any) -> Callable[..., Any]:
+    return lambda builder, *values: getattr(builder, name)(*leading, *values)
+
+
+def _cast(name: str, item: Any) -> Callable[..., Any]:
+    return lambda builder, value: getattr(builder, name)(value, _vector(item))
+
+
+def _extreme(comparison: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.select(builder.icmp_signed(comparison, a, b), a, b)
+
+
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` on vectors, fused where the processor can."""
+    raise NotImplementedError("vectors exist only in compiled code")
+
+
+def _define_operations() -> None:
+    integer, floating = {(INTS, INTS): INTS}, {(FLOATS, FLOATS): FLOATS}
+    for name, method in {"add": "add", "sub": "sub", "mul": "mul", "lshift": "shl", "rshift": "ashr"}.items():
+        _define(getattr(operator, name), integer, _method(method))
+    for name in ("and_", "or_", "xor"):
+        _define(getattr(operator, name), integer | {(MASK, MASK): MASK}, _method(name))
+    for name, symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+        _define(getattr(operator, name), {(INTS, INTS): MASK}, _method("icmp_signed", symbol))
+    _define(primitives.i32, {(INTS,): INTS}, lambda builder, value: value)
+    _define(primitives.bits_of, {(FLOATS,): INTS}, _cast("bitcast", _I32))
+    _define(primitives.float_of, {(INTS,): FLOATS}, _cast("bitcast", ir.FloatType()))
+    _define(primitives.to_float, {(INTS,): FLOATS}, _cast("sitofp", ir.FloatType()))
+    _define(primitives.truncate, {(FLOATS,): INTS}, _cast("fptosi", _I32))
+    _define(primitives.select, {(MASK, kind, kind): kind for kind in (INTS, FLOATS)}, _method("select"))
+    _define(primitives.minimum, integer, _extreme("<"))
+    _define(primitives.maximum, integer, _extreme(">"))
+    _define(primitives.add, floating, _method("fadd"))
+    _define(primitives.multiply, floating, _method("fmul"))
+    _define(primitives.divide, floating, _method("fdiv"))
+    _define(
+        multiply_add,
+        {(FLOATS, FLOATS, FLOATS): FLOATS},
+        lambda builder, *values: _call(builder, f"llvm.fmuladd.v{LANES}f32", values[0].type, *values),
+    )
+
+
+_define_operations()
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [index])
+
+
+def _access(builder: Any, count: Any, whole: Callable[[], None], item: Callable[[Any], None]) -> None:
+    """One access if `count` fills a vector; otherwise an access for each of its items."""
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (full, partial):
+        with full:
+            whole()
+        with partial, numba.core.cgutils.for_range(builder, count) as loop:
+            item(loop.index)
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any, count: Any) -> Any:
+    """Up to `count` items of a contiguous array from a flat `index`, then zeros. Integers become 32-bit."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        source = _address(context, builder, array, *values[:2])
+        kind = _vector(context.get_data_type(array.dtype))
+        slot = numba.core.cgutils.alloca_once(builder, kind)
+        builder.store(kind(None), slot)
+
+        def whole() -> None:
+            builder.store(builder.load(builder.bitcast(source, kind.as_pointer()), align=1), slot)
+
+        def item(lane: Any) -> None:
+            value = builder.load(builder.gep(source, [lane]), align=1)
+            builder.store(builder.insert_element(builder.load(slot), value, lane), slot)
+
+        _access(builder, values[2], whole, item)
+        loaded = builder.load(slot)
+        return builder.zext(loaded, _vector(_I32)) if array.dtype.bitwidth < 32 else loaded
+
+    return (FLOATS if array.dtype == types.float32 else INTS)(array, types.intp, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, count: Any, lanes: Any) -> Any:
+    """The first `count` lanes, narrowed or widened to the array's items."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        target = _address(context, builder, array, *values[:2])
+        kind, value = _vector(context.get_data_type(array.dtype)), values[3]
+        if array.dtype.bitwidth != 32:
+            value = builder.fpext(value, kind) if array.dtype == types.float64 else builder.trunc(value, kind)
+        _access(
+            builder,
+            values[2],
+            lambda: builder.store(value, builder.bitcast(target, kind.as_pointer()), align=1),
+            lambda lane: builder.store(builder.extract_element(value, lane), builder.gep(target, [lane]), align=1),
+        )
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, types.intp, lanes), generate
+
+
+@intrinsic
+def load_nibbles(_: Any, array: Any, index: Any) -> Any:
+    """A whole vector of 4-bit codes, low nibble first, from the byte at `index`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        narrow, wide = (_vector(ir.IntType(bits), LANES // 2) for bits in (8, 64))
+        source = builder.bitcast(_address(context, builder, array, *values), narrow.as_pointer())
+        pairs = builder.zext(builder.load(source, align=1), wide)
+        spread = builder.or_(pairs, builder.shl(pairs, wide([28] * (LANES // 2))))
+        return builder.and_(builder.bitcast(spread, _vector(_I32)), _splat(builder, _I32(0xF)))
+
+    return INTS(array, types.intp), generate
+
+
+@intrinsic
+def store_nibbles(_: Any, array: Any, index: Any, codes: Any) -> Any:
+    """The inverse of `load_nibbles`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        narrow, wide = (_vector(ir.IntType(bits), LANES // 2) for bits in (8, 64))
+        target = builder.bitcast(_address(context, builder, array, *values[:2]), narrow.as_pointer())
+        pairs = builder.bitcast(values[2], wide)
+        joined = builder.or_(pairs, builder.lshr(pairs, wide([28] * (LANES // 2))))
+        builder.store(builder.trunc(joined, narrow), target, align=1)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, INTS), generate
+
+
+@intrinsic
+def look_up(_: Any, table: Any, indices: Any) -> Any:
+    """Lanes of `table`, by index. One instruction on AVX-512, and slow elsewhere."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        result = values[0].type(ir.Undefined)
+        for lane in map(_I32, range(LANES)):
+            item = builder.extract_element(values[0], builder.extract_element(values[1], lane))
+            result = builder.insert_element(result, item, lane)
+        return result
+
+    return FLOATS(FLOATS, INTS), generate
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    return INTS(), lambda *_: _vector(_I32)(list(range(LANES)))
+
+
+@intrinsic
+def broadcast(_: Any, scalar: Any) -> Any:
+    kind = FLOATS if scalar == types.float32 else INTS
+    return kind(kind.item), lambda context, builder, signature, values: _splat(builder, values[0])
+
+
+def _reduction(kind: Lanes, combine: Callable[..., Any]) -> Any:
+    """Halve the vector until one lane is left, so that the order is the same on every processor."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        value, count = values[0], LANES
+        while count := count // 2:
+            halves = [_vector(_I32, count)(list(range(start, start + count))) for start in (0, count)]
+            value = combine(builder, *[builder.shuffle_vector(value, value, half) for half in halves])
+        return builder.extract_element(value, _I32(0))
+
+    return intrinsic(lambda _, lanes: (kind.item(kind), generate))
+
+
+lane_sum = _reduction(FLOATS, _method("fadd"))
+lane_maximum = _reduction(INTS, _extreme(">"))

@@ -1,0 +1,88 @@
+"""Choosing the kernel family and tile for a grouped product on a GPU."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from numbafp4.arithmetic.floats import BFLOAT16
+from numbafp4.kernels import portable, repack
+from numbafp4.kernels.convert import contiguous
+from numbafp4.kernels.hopper import tile as hopper_tiles
+from numbafp4.kernels.hopper.tile import HopperTile
+from numbafp4.kernels.portable import PortableTile
+from numbafp4.kernels.product import Product
+from numbafp4.ptx.architectures import HOPPER
+from numbafp4.runtime.queue import GPU, Queue
+from numbafp4.runtime.views import DeviceArray, View
+
+Tile = HopperTile | PortableTile
+
+_forced: ContextVar[Tile | None] = ContextVar("forced_tile", default=None)
+
+
+@contextlib.contextmanager
+def forced(tile: Tile) -> Iterator[None]:
+    """For tests and tuning: every product inside uses this tile, and so its family."""
+    token = _forced.set(tile)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def choose_tile(gpu: GPU, rows: int, experts: int, n: int, k: int, compute_dtype: np.dtype) -> Tile:
+    if gpu.architecture in HOPPER and compute_dtype == BFLOAT16:
+        return hopper_tiles.choose_tile(rows, experts, n, k, gpu.multiprocessors)
+    return portable.choose_tile(rows, experts, gpu)
+
+
+def multiply(
+    queue: Queue,
+    x: View,
+    weights: DeviceArray | tuple[View, View],
+    groups: View | None,
+    bias: View | None,
+    out: DeviceArray,
+    rows: int,
+    experts: int,
+    n: int,
+    k: int,
+    compute_dtype: np.dtype,
+) -> None:
+    """`weights` are slabs, or packed data and scales. Operands on the host are copied to the GPU."""
+    if not out.nbytes:
+        return
+    if isinstance(weights, tuple):
+        buffer = queue.temporary((repack.size_of(weights[0], k),), np.uint8)
+        repack.repack(queue, *weights, k, buffer)
+        weights = buffer
+    product = Product(
+        queue.resident(x),
+        weights,
+        None if groups is None else contiguous(queue, queue.resident(groups)),
+        None if bias is None else contiguous(queue, queue.resident(bias)),
+        out,
+        rows,
+        experts,
+        n,
+        k,
+        compute_dtype,
+    )
+    tile = _forced.get() or choose_tile(queue.gpu, rows, experts, n, k, compute_dtype)
+    if isinstance(tile, PortableTile):
+        portable.multiply_grouped(queue, product, tile)
+    elif k:
+        _hopper().multiply_grouped(queue, product, tile)
+    else:  # the copy engine cannot describe an empty matrix
+        portable.multiply_grouped(queue, product, portable.choose_tile(rows, experts, queue.gpu))
+
+
+@functools.cache
+def _hopper() -> Any:
+    """Loaded on first use, since it needs the driver's bindings, which the simulator may lack."""
+    return importlib.import_module("numbafp4.kernels.hopper.kernel")

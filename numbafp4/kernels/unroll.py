@@ -1,0 +1,20 @@
+"""Loops that are unrolled in Python, because a tuple stays in registers only under constant indices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numbafp4.compat import inline
+
+
+@functools.cache
+def for_each_group(step: Callable[..., None], size: int, groups: int) -> Callable[[tuple, Any], None]:
+    """`run(values, context)` calls `step(i, values[i * size : (i + 1) * size], context)` for each group."""
+    calls = [f"step({i}, values[{i * size}:{(i + 1) * size}], context)" for i in range(groups)]
+    return _define("values, context", calls, step=step)
+
+
+def _define(parameters: str, statements: list[str], **names: Any) -> Callable[..., Any]:
+    scope = {"__name__": __name__, **names}
+    exec("\n    ".join([f"def unrolled({parameters}):", *statements]), scope)
+    return inline(scope["unrolled"])

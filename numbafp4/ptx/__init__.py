@@ -1,0 +1,1 @@
+"""Every PTX instruction the kernels use: its text, operands, architectures and Python model."""

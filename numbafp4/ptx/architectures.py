@@ -1,0 +1,22 @@
+"""The GPU architectures that kernels are built for, and the sets that instructions exist on."""
+
+ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a", "sm_121a")
+
+HOPPER = ("sm_90a",)
+FROM_ADA = ARCHITECTURES[2:]
+FROM_HOPPER = ARCHITECTURES[3:]
+BLACKWELL = ARCHITECTURES[4:]
+DATACENTRE_BLACKWELL = ("sm_100a", "sm_103a")
+
+
+def architecture_of(major: int, minor: int) -> str:
+    """The target for a device. One that is not listed gets only kernels free of inline PTX."""
+    name = f"sm_{major}{minor}"
+    return f"{name}a" if f"{name}a" in ARCHITECTURES else name
+
+
+def compute_capability(architecture: str) -> tuple:
+    """`"sm_90a"` as Numba spells it: `(9, 0, "a")`."""
+    digits = architecture.removeprefix("sm_").removesuffix("a")
+    capability = divmod(int(digits), 10)
+    return (*capability, "a") if architecture.endswith("a") else capability

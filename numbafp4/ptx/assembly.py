@@ -1,0 +1,115 @@
+"""Declaring an instruction: one Python function is both its model and, in a kernel, its PTX."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from llvmlite import ir
+from numba import types
+
+from numbafp4.compat import Function, lower_on_gpu
+from numbafp4.ptx.architectures import ARCHITECTURES
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One register, or with `* n` a tuple of them."""
+
+    constraint: str
+    scalar: Any
+    count: int | None = None
+
+    def __mul__(self, count: int) -> "Operand":
+        return replace(self, count=count)
+
+    @property
+    def numba_type(self) -> Any:
+        return self.scalar if self.count is None else types.UniTuple(self.scalar, self.count)
+
+    @property
+    def registers(self) -> int:
+        return self.count or 1
+
+
+B32 = Operand("r", types.int32)
+B64 = Operand("l", types.int64)
+F32 = Operand("f", types.float32)
+
+_MARK = re.compile(r"/\* (\S+) needs (.+?) \*/")
+
+
+def instruction(
+    text: str,
+    *,
+    takes: tuple[Operand, ...] = (),
+    gives: Operand | None = None,
+    updates: Operand | None = None,
+    on: tuple[str, ...] = ARCHITECTURES,
+    pure: bool = False,
+) -> Callable[[Function], Function]:
+    """Declare the decorated function, which is the instruction's model, to compile to `text`.
+
+    `$0, $1, ...` number the result's registers and then those of `takes`. An operand that the
+    instruction `updates` in place is the function's first argument and its result. A `pure`
+    instruction may be moved, merged or dropped; any other keeps its order with memory accesses.
+    """
+    result = gives or updates
+    operands = (updates, *takes) if updates else takes
+    signature = (result.numba_type if result else types.void)(*[o.numba_type for o in operands])
+    constraints = [f"={result.constraint}"] * result.registers if result else []
+    constraints += [operand.constraint for operand in takes for _ in range(operand.registers)]
+    constraints += [str(tied) for tied in range(updates.registers)] if updates else []
+    constraints += [] if pure else ["~{memory}"]
+
+    def declare(model: Function) -> Function:
+        # Numba caches device functions across architectures, so the check reads the finished PTX.
+        marked = f"{text} /* {model.__name__} needs {' '.join(on)} */"
+
+        def generate(context: Any, builder: Any, _: Any, arguments: list[Any]) -> Any:
+            values = [_registers(builder, value, o) for value, o in zip(arguments, operands, strict=True)]
+            ordered = values[1:] + values[:1] if updates else values
+            inputs = [register for registers in ordered for register in registers]
+            kind = ir.FunctionType(_llvm_result(context, result), [value.type for value in inputs])
+            assembly = ir.InlineAsm(kind, marked, ",".join(constraints), side_effect=not pure)
+            call = builder.call(assembly, inputs, attrs=() if pure else ("convergent",))
+            if result is None:
+                return context.get_dummy_value()
+            if result.count is None:
+                return call
+            registers = _registers(builder, call, result) if result.count > 1 else [call]
+            return context.make_tuple(builder, result.numba_type, registers)
+
+        lower_on_gpu(model, signature, generate)
+        return model
+
+    return declare
+
+
+def register_list(first: int, count: int) -> str:
+    """`{$first, ...}`, PTX's spelling of a vector operand."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def no_model() -> NoReturn:
+    """The body of Hopper's asynchronous instructions, which only hardware runs."""
+    raise NotImplementedError("this instruction runs only on a GPU")
+
+
+def check_architecture(ptx: str, architecture: str) -> None:
+    for name, supported in set(_MARK.findall(ptx)):
+        if architecture not in supported.split():
+            raise ValueError(f"the instruction {name} does not exist on {architecture}, only on {supported}")
+
+
+def _registers(builder: Any, value: Any, operand: Operand) -> list[Any]:
+    if operand.count is None:
+        return [value]
+    return [builder.extract_value(value, i) for i in range(operand.count)]
+
+
+def _llvm_result(context: Any, result: Operand | None) -> Any:
+    if result is None:
+        return ir.VoidType()
+    scalar = context.get_value_type(result.scalar)
+    return scalar if result.registers == 1 else ir.LiteralStructType([scalar] * result.registers)

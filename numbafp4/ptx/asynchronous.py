@@ -1,0 +1,108 @@
+"""Hopper's transaction barriers, bulk copies (TMA), register handover and dependent launch."""
+
+import functools
+from collections.abc import Callable
+
+from numbafp4.arithmetic.primitives import Int
+from numbafp4.ptx.architectures import FROM_HOPPER, HOPPER
+from numbafp4.ptx.assembly import B32, B64, instruction, no_model
+
+# Numba cannot declare an aligned by-value parameter, so the compiler adds this one to a kernel's text.
+TENSOR_MAP_PARAMETER = ".param .align 64 .b8 tensor_map[128]"
+
+_COMPLETES_ON_BARRIER = "shared::cluster.global.mbarrier::complete_tx::bytes"
+
+
+@instruction("mbarrier.init.shared::cta.b64 [$0], $1;", takes=(B32, B32), on=FROM_HOPPER)
+def barrier_init(barrier: Int, arrivals: Int) -> None:
+    no_model()
+
+
+@instruction("fence.proxy.async.shared::cta;", on=FROM_HOPPER)
+def fence_async_proxy() -> None:
+    """Make this thread's writes to shared memory visible to the copy engine."""
+    no_model()
+
+
+@instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", takes=(B32,), on=FROM_HOPPER)
+def barrier_arrive(barrier: Int) -> None:
+    no_model()
+
+
+@instruction(
+    "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }",
+    takes=(B32, B32),
+    on=FROM_HOPPER,
+)
+def barrier_arrive_if(barrier: Int, condition: Int) -> None:
+    no_model()
+
+
+@instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", takes=(B32, B32), on=FROM_HOPPER)
+def barrier_expect(barrier: Int, size: Int) -> None:
+    """Arrive, and hold the phase open until copies have delivered `size` bytes."""
+    no_model()
+
+
+@instruction(
+    "{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra W; }",
+    takes=(B32, B32),
+    on=FROM_HOPPER,
+)
+def barrier_wait(barrier: Int, parity: Int) -> None:
+    no_model()
+
+
+@instruction(
+    f"cp.async.bulk.{_COMPLETES_ON_BARRIER} [$0], [$1], $2, [$3];", takes=(B32, B64, B32, B32), on=FROM_HOPPER
+)
+def copy_bytes(target: Int, source: Int, size: Int, barrier: Int) -> None:
+    no_model()
+
+
+@instruction(
+    f"cp.async.bulk.tensor.2d.{_COMPLETES_ON_BARRIER} [$0], [$1, {{$2, $3}}], [$4];",
+    takes=(B32, B64, B32, B32, B32),
+    on=FROM_HOPPER,
+)
+def copy_box(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) -> None:
+    """Copy one box of a matrix; what lies outside the matrix arrives as zeros."""
+    no_model()
+
+
+@instruction("{ .reg .u64 t; mov.u64 t, tensor_map; cvta.param.u64 $0, t; }", gives=B64, pure=True)
+def tensor_map_address() -> Int:
+    no_model()
+
+
+@instruction("prefetch.tensormap [$0];", takes=(B64,), on=FROM_HOPPER)
+def prefetch_tensor_map(tensor_map: Int) -> None:
+    no_model()
+
+
+@instruction("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", gives=B32, on=FROM_HOPPER)
+def elected() -> Int:
+    """1 in a single lane of the warp, in a way that tells ptxas so."""
+    no_model()
+
+
+@instruction("griddepcontrol.wait;", on=FROM_HOPPER)
+def wait_for_earlier_kernels() -> None:
+    """A kernel launched to overlap its predecessor may touch global memory only after this."""
+    no_model()
+
+
+@instruction("griddepcontrol.launch_dependents;", on=FROM_HOPPER)
+def admit_next_kernel() -> None:
+    no_model()
+
+
+@functools.cache
+def set_registers(direction: str, count: int) -> Callable[[], None]:
+    """Raise (`"inc"`) or lower (`"dec"`) the registers of each thread in the warpgroup to `count`."""
+
+    @instruction(f"setmaxnreg.{direction}.sync.aligned.u32 {count};", on=HOPPER)
+    def setmaxnreg() -> None:
+        no_model()
+
+    return setmaxnreg

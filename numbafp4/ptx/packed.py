@@ -1,0 +1,50 @@
+"""Arithmetic on words that hold two 16-bit floats."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16
+from numbafp4.arithmetic.primitives import Float, Int, i32
+from numbafp4.ptx.architectures import FROM_HOPPER
+from numbafp4.ptx.assembly import B32, F32, instruction
+
+
+def halves(word: Int, dtype: np.dtype) -> np.ndarray:
+    """For models: the low and the high float of a word, widened."""
+    with np.errstate(invalid="ignore"):
+        return np.array([i32(word)], np.int32).view(dtype).astype(np.float64)
+
+
+def word_of(values: np.ndarray, dtype: np.dtype) -> Int:
+    """For models: two floats rounded into a word, with the hardware's NaN."""
+    with np.errstate(all="ignore"):
+        bits = np.where(np.isnan(values), np.uint16(0x7FFF), values.astype(dtype).view(np.uint16))
+    return i32(bits.view(np.int32)[0])
+
+
+@functools.cache
+def multiply_by_half(half: int) -> Callable[[Int, Int], Int]:
+    """`multiply(a, b)`: both bfloat16 of `a` times the low (0) or high (1) one of `b`, in one instruction."""
+    text = (
+        f"{{ .reg .b16 h<2>; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}}; "
+        "mul.rn.bf16x2 $0, $1, both; }"
+    )
+
+    @instruction(text, takes=(B32, B32), gives=B32, on=FROM_HOPPER, pure=True)
+    def multiply_bf16x2(a: Int, b: Int) -> Int:
+        with np.errstate(invalid="ignore"):
+            return word_of(halves(a, BFLOAT16) * halves(b, BFLOAT16)[half], BFLOAT16)
+
+    return multiply_bf16x2
+
+
+@instruction("cvt.rn.bf16x2.f32 $0, $2, $1;", takes=(F32, F32), gives=B32, pure=True)
+def pack_bf16x2(low: Float, high: Float) -> Int:
+    return word_of(np.array([low, high], np.float32), BFLOAT16)
+
+
+@instruction("cvt.rn.f16x2.f32 $0, $2, $1;", takes=(F32, F32), gives=B32, pure=True)
+def pack_f16x2(low: Float, high: Float) -> Int:
+    return word_of(np.array([low, high], np.float32), FLOAT16)

@@ -1,0 +1,27 @@
+"""Exchanges among the 32 lanes of a warp, all of which must take part."""
+
+from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.ptx.assembly import B32, instruction
+from numbafp4.ptx.machine import current_thread
+
+
+@instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", takes=(B32, B32), gives=B32)
+def from_lane(value: Int, lane: Int) -> Int:
+    return i32(current_thread.get().exchange(value)[lane & 31])
+
+
+@instruction("shfl.sync.up.b32 $0, $1, $2, 0, -1;", takes=(B32, B32), gives=B32)
+def from_lower_lane(value: Int, distance: Int) -> Int:
+    """Lanes that have no such neighbour keep their own value."""
+    thread = current_thread.get()
+    return i32(thread.exchange(value)[thread.lane - distance if thread.lane >= distance else thread.lane])
+
+
+@instruction("redux.sync.add.s32 $0, $1, -1;", takes=(B32,), gives=B32)
+def warp_sum(value: Int) -> Int:
+    return i32(sum(current_thread.get().exchange(int(value))))
+
+
+@instruction("bar.warp.sync -1;")
+def sync_warp() -> None:
+    current_thread.get().exchange(None)

@@ -1,0 +1,70 @@
+"""Hopper's warpgroup matrix multiply. Accumulators are tuples, so they live in registers."""
+
+import functools
+from collections.abc import Callable
+
+from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.compat import inline
+from numbafp4.ptx.architectures import HOPPER
+from numbafp4.ptx.assembly import B32, F32, Operand, instruction, no_model, register_list
+
+# A descriptor's high word: the 128-byte swizzle, and 1024 bytes from one group of eight rows to the next.
+_SWIZZLED_ROWS = 1 << 30 | 1024 >> 4
+
+
+@inline
+def describe_rows(address: Int) -> Int:
+    """The low word of the descriptor for rows of 128 bytes. Adding 1 to it moves 16 bytes along them."""
+    return i32(1 << 16 | (address & 0x3FFFF) >> 4)
+
+
+@functools.cache
+def wait_until(pending: int) -> Callable[[], None]:
+    """Wait until at most `pending` committed groups are still running."""
+
+    @instruction(f"wgmma.wait_group.sync.aligned {pending};", on=HOPPER)
+    def wait_group() -> None:
+        no_model()
+
+    return wait_group
+
+
+@functools.cache
+def multiply_bf16(widths: range, steps: int) -> Callable[[tuple, tuple, Int, Int], tuple]:
+    """`sums = multiply(sums, a, b, choice)` starts one committed group of `steps` multiplies.
+
+    Each takes 64 x 16 from four registers of `a`, and the next 16 of K of the `widths[choice]` rows
+    that `b` describes. A narrower width leaves the last sums alone. Jumping to the width here,
+    instead of having a loop for each, keeps a kernel small and quick to compile.
+    """
+    size = widths[-1] // 2
+    descriptor, choice = f"${size + 4 * steps}", f"${size + 4 * steps + 1}"
+    lines = [f".reg .b32 low; .reg .b64 b<{steps}>;"]
+    for step in range(steps):
+        lines.append(f"add.s32 low, {descriptor}, {2 * step}; mov.b64 b{step}, {{low, {_SWIZZLED_ROWS}}};")
+    if len(widths) > 1:
+        lines.append(f"T: .branchtargets {', '.join(f'N{n}' for n in widths)}; brx.idx.uni {choice}, T;")
+    for n in widths:
+        lines.append(f"N{n}: wgmma.fence.sync.aligned;")
+        for step in range(steps):
+            operands = f"{register_list(0, n // 2)}, {register_list(size + 4 * step, 4)}, b{step}"
+            lines.append(f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.bf16.bf16 {operands}, 1, 1, 1, 0;")
+        lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")
+    text = "\n".join(["{", *lines, "DONE: }"])
+
+    @instruction(text, updates=F32 * size, takes=(B32 * (4 * steps), B32, B32), on=HOPPER)
+    def wgmma(sums: tuple, a: tuple, b: Int, choice: Int) -> tuple:
+        no_model()
+
+    return wgmma
+
+
+@functools.cache
+def pin(registers: Operand) -> Callable[[tuple], tuple]:
+    """`values = pin(values)` emits nothing, but no use of the values can move across it."""
+
+    @instruction("", updates=registers)
+    def pinned(values: tuple) -> tuple:
+        return values
+
+    return pinned

@@ -1,0 +1,1 @@
+"""Arrays in and out; compiling, assembling, caching and launching kernels."""

@@ -1,0 +1,109 @@
+"""Finding GPUs, and reading the `device=` and `stream=` arguments. Importing it loads nothing of CUDA."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from numbafp4 import compat
+from numbafp4.runtime.queue import Queue
+
+
+@functools.cache
+def _survey() -> tuple[int, str]:
+    """The number of usable GPUs, and the reason if there are none."""
+    if compat.SIMULATED:
+        return 1, ""
+    if not compat.numba_cuda_version():
+        return 0, "numba-cuda is not installed; install numbafp4 with its cu12 or cu13 extra"
+    from numbafp4.runtime import driver
+
+    try:
+        count = driver.device_count()
+    except (RuntimeError, OSError) as error:
+        cause = str(error).splitlines()[0]
+        return 0, f"no NVIDIA GPU with a working driver was found; install or check the driver ({cause})"
+    from numbafp4.runtime import toolchain
+
+    try:
+        toolchain.find_toolchain()
+    except RuntimeError as error:
+        return 0, str(error)
+    return count, "" if count else "the NVIDIA driver reports no GPU"
+
+
+def gpu_count() -> int:
+    return _survey()[0]
+
+
+def why_no_gpu() -> str:
+    return _survey()[1]
+
+
+@functools.cache
+def _queue_type(ordinal: int) -> Callable[[int, int], Queue]:
+    count, reason = _survey()
+    if not count:
+        raise RuntimeError(f"device 'cuda' cannot be used: {reason}")
+    if ordinal >= count:
+        raise ValueError(f"device 'cuda:{ordinal}' does not exist: the last GPU is 'cuda:{count - 1}'")
+    if compat.SIMULATED:
+        from numbafp4.runtime.simulator import SimulatorQueue
+
+        return lambda ordinal, stream: SimulatorQueue()
+    from numbafp4.runtime.hardware import HardwareQueue
+
+    return HardwareQueue
+
+
+def open_queue(ordinal: int, stream: int = 0) -> Queue:
+    return _queue_type(ordinal)(ordinal, stream)
+
+
+def current_gpu() -> int:
+    """The GPU that this thread last selected through any library, or the first."""
+    if compat.SIMULATED or not gpu_count():
+        return 0
+    from numbafp4.runtime import driver
+
+    return driver.current_device() or 0
+
+
+def parse_device(device: Any, nearby: int | None = None) -> int | None:
+    """A GPU's ordinal, or None for the CPU. Plain "cuda" is the GPU `nearby`, or else the current one."""
+    allowed = "device must be 'cpu', 'cuda' or 'cuda:N'"
+    if not isinstance(device, str) and type(device).__module__ != "torch":
+        raise TypeError(f"{allowed}, not {device!r}")
+    found = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", str(device))
+    if not found:
+        raise ValueError(f"{allowed}, not {device!r}")
+    if found[0] == "cpu":
+        return None
+    if found[1]:
+        return int(found[1])
+    return current_gpu() if nearby is None else nearby
+
+
+def parse_stream(stream: Any) -> int:
+    """The driver's handle for a stream of PyTorch, CuPy, Numba or cuda.core."""
+    if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
+        return stream
+    for attribute in ("cuda_stream", "ptr"):
+        if isinstance(handle := getattr(stream, attribute, None), int):
+            return handle
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if compat.SIMULATED and hasattr(stream, "synchronize"):
+        return 0
+    raise TypeError(f"stream must be a PyTorch, CuPy or Numba stream, or its integer handle, not {stream!r}")
+
+
+def _forget_gpus() -> None:
+    """A forked child cannot use its parent's driver; asking it again gives the child the reason."""
+    _survey.cache_clear()
+    _queue_type.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_gpus)

@@ -1,0 +1,69 @@
+"""The queue of a real GPU."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from numbafp4.ptx.architectures import architecture_of
+from numbafp4.runtime import driver, toolchain
+from numbafp4.runtime.kernel import Kernel
+from numbafp4.runtime.queue import GPU, Queue
+from numbafp4.runtime.views import DeviceArray
+
+
+@functools.cache
+def open_gpu(ordinal: int) -> tuple[GPU, driver.Context]:
+    context = driver.Context(ordinal)
+    major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    multiprocessors = context.attribute("MULTIPROCESSOR_COUNT")
+    return GPU(ordinal, context.name, architecture_of(major, minor), multiprocessors), context
+
+
+@functools.cache
+def _launcher(gpu: GPU, kernel: Kernel) -> driver.Launcher:
+    cubin = toolchain.build(kernel, gpu.architecture)
+    return driver.Launcher(driver.load_function(cubin, toolchain.ENTRY, kernel.shared_bytes), kernel)
+
+
+class HardwareQueue(Queue):
+    tensor_map = staticmethod(driver.tensor_map)
+
+    def __init__(self, ordinal: int, stream: int) -> None:
+        self.gpu, self._context = open_gpu(ordinal)
+        self.stream = stream
+        self._temporaries: list[int] = []
+        self._displaced = self._context.enter()
+
+    def close(self) -> None:
+        try:
+            while self._temporaries:
+                driver.free(self._temporaries.pop(), self.stream)
+        finally:
+            if self._displaced:
+                self._context.leave()
+
+    def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
+        if blocks:
+            values = [a.pointer if type(a) is DeviceArray else a or 0 for a in arguments]
+            _launcher(self.gpu, kernel).launch(blocks, self.stream, values)
+
+    def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        array = DeviceArray(0, shape, np.dtype(dtype), self.gpu.ordinal, None)
+        if array.nbytes:
+            array.pointer = self._context.allocate(array.nbytes, self.stream)
+            self._temporaries.append(array.pointer)
+        return array
+
+    def zero(self, array: DeviceArray) -> None:
+        if array.nbytes:
+            driver.zero(array.pointer, array.nbytes, self.stream)
+
+    def synchronize(self) -> None:
+        driver.synchronize(self.stream)
+
+    def is_capturing(self) -> bool:
+        return driver.is_capturing(self.stream)
+
+    def _copy(self, target: int, source: int, size: int) -> None:
+        driver.copy(target, source, size, self.stream)

@@ -1,0 +1,41 @@
+"""What the runtime needs to know about a GPU kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numbafp4.arithmetic.floats import stored_as
+
+# A pointer parameter inside a kernel, which indexes like the 1-D array that the simulator passes.
+Items = Any
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A parameter that takes a DeviceArray, or None. Without `items` it is a bare 64-bit address."""
+
+    items: np.dtype | None = None
+
+
+def pointer_to(dtype: Any) -> Pointer:
+    return Pointer(stored_as(np.dtype(dtype)))
+
+
+ADDRESS = Pointer()
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A kernel for a one-dimensional grid. `name` keys the cache, so it spells out every specialisation."""
+
+    name: str
+    function: Callable[..., None]
+    parameters: tuple[Pointer | np.dtype, ...]
+    threads: int
+    shared_bytes: int = 0
+    takes_tensor_map: bool = False
+    # Starts while the kernel before it drains, and so must call `wait_for_earlier_kernels`.
+    overlaps: bool = False

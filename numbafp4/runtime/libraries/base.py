@@ -1,0 +1,40 @@
+"""What the runtime asks of an array library."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.views import View
+
+
+class Library(ABC):
+    name: str
+    has_host_arrays = False
+    has_device_arrays = True
+    # Its arrays cannot be written to, and carry no stream: calls are synchronised and take no `out=`.
+    is_immutable = False
+
+    @abstractmethod
+    def view(self, array: Any, name: str) -> View:
+        """The array's memory, not copied. `name` is the argument, for errors."""
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        """A host array of this library."""
+        raise NotImplementedError
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, queue: Queue) -> Any:
+        """A GPU array of this library, safe to write in the queue's stream."""
+        raise NotImplementedError
+
+    def current_stream(self, array: Any, device: int) -> int:
+        return 0
+
+    def as_bytes(self, array: Any) -> Any:
+        """An array of one-byte items as uint8."""
+        return array.view(np.uint8)
+
+    def mark_written(self, array: Any) -> None:
+        """Called for an `out=` array, which the library cannot see being changed."""
+        return

@@ -1,0 +1,98 @@
+"""One call's work on one GPU, real or simulated, in stream order."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from numbafp4.runtime.kernel import Kernel
+from numbafp4.runtime.views import DeviceArray, View
+
+_SMALL_BYTES = 64 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class GPU:
+    """The facts that kernels and tiles are chosen by."""
+
+    ordinal: int
+    name: str
+    architecture: str
+    multiprocessors: int
+
+
+class Queue(ABC):
+    """A context manager. Temporaries last until it exits, and kernels already queued may still use them."""
+
+    gpu: GPU
+    stream: int
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
+        """Pointer parameters take a DeviceArray or None. A tensor map, if the kernel has one, goes first."""
+
+    @abstractmethod
+    def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray: ...
+
+    @abstractmethod
+    def zero(self, array: DeviceArray) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def is_capturing(self) -> bool:
+        """Whether work is being recorded in a CUDA graph."""
+
+    @abstractmethod
+    def _copy(self, target: int, source: int, size: int) -> None: ...
+
+    def resident(self, view: View) -> DeviceArray:
+        """The array on this GPU: itself, or a contiguous temporary copy."""
+        if isinstance(view, DeviceArray):
+            return view
+        copy = self.temporary(view.shape, view.dtype.newbyteorder("="))
+        self.upload(copy, view)
+        return copy
+
+    def upload(self, target: DeviceArray, source: np.ndarray) -> None:
+        self._refuse_capture()
+        # The driver has read pageable memory by the time it returns, but the caller's may be pinned.
+        # So small arrays, such as counts, are copied first and need no wait.
+        small = source.nbytes <= _SMALL_BYTES
+        source = np.array(source, target.dtype, order="C", copy=small or None)
+        if source.size:
+            self._copy(target.pointer, source.ctypes.data, source.nbytes)
+        if not small:
+            self.synchronize()
+
+    def download(self, source: DeviceArray, target: np.ndarray | None = None) -> np.ndarray:
+        """A host copy, in the contiguous `target` if one is given."""
+        self._refuse_capture()
+        if target is None:
+            target = np.empty(source.shape, source.dtype)
+        if source.strides is not None:
+            low, high = source.bounds()
+            span = self.download(source.reinterpret((high - low,), np.uint8, low - source.pointer))
+            target[...] = np.ndarray(source.shape, source.dtype, span, source.pointer - low, source.strides)
+        elif source.nbytes:
+            self._copy(target.ctypes.data, source.pointer, source.nbytes)
+            self.synchronize()
+        return target
+
+    def _refuse_capture(self) -> None:
+        if self.is_capturing():
+            raise ValueError(
+                "a call that is captured in a CUDA graph cannot copy to or from the host: "
+                "put every array on the GPU, counts and offsets included"
+            )

@@ -1,0 +1,106 @@
+"""From a kernel's Python to a cubin, for any architecture and with no GPU: NVVM, then ptxas."""
+
+import functools
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numba
+
+from numbafp4 import compat
+from numbafp4.ptx.architectures import compute_capability
+from numbafp4.ptx.assembly import check_architecture
+from numbafp4.ptx.asynchronous import TENSOR_MAP_PARAMETER
+from numbafp4.ptx.memory import SHARED_DECLARATION
+from numbafp4.runtime import cache
+from numbafp4.runtime.kernel import Kernel, Pointer
+
+ENTRY = "numbafp4_kernel"
+INSTALL_HINT = "install numbafp4 with its cu12 or cu13 extra"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    nvvm: Path
+    ptxas: Path
+
+    @functools.cached_property
+    def identity(self) -> str:
+        stamps = [(str(tool), tool.stat().st_size, tool.stat().st_mtime_ns) for tool in (self.nvvm, self.ptxas)]
+        return f"numba-cuda {compat.numba_cuda_version()} {stamps}"
+
+    @functools.cached_property
+    def ptxas_version(self) -> str:
+        banner = subprocess.run([self.ptxas, "--version"], capture_output=True, text=True, check=True).stdout
+        found = re.search(r", V([\d.]+)", banner)
+        return found[1] if found else "unknown"
+
+
+@functools.cache
+def find_toolchain() -> Toolchain:
+    """Raises RuntimeError, naming what is missing."""
+    if not compat.numba_cuda_version():
+        raise RuntimeError(f"numba-cuda is not installed: {INSTALL_HINT}")
+    from cuda import pathfinder
+
+    try:
+        nvvm = Path(pathfinder.load_nvidia_dynamic_lib("nvvm").abs_path).resolve()
+    except pathfinder.DynamicLibNotFoundError as error:
+        raise RuntimeError(f"CUDA's NVVM compiler was not found: {INSTALL_HINT}") from error
+    # ptxas must know the PTX version that NVVM writes, so prefer the one from NVVM's own toolkit.
+    beside = [tool for folder in nvvm.parents[1:3] if (tool := folder / "bin" / "ptxas").is_file()]
+    ptxas = beside[0] if beside else pathfinder.find_nvidia_binary_utility("ptxas")
+    if ptxas is None:
+        raise RuntimeError(f"CUDA's ptxas assembler was not found: {INSTALL_HINT}")
+    return Toolchain(nvvm, Path(ptxas))
+
+
+def build(kernel: Kernel, architecture: str) -> bytes:
+    """The kernel's cubin, from the disk cache if it is there."""
+    key = f"{kernel.name} {architecture} {find_toolchain().identity}"
+    cubin = cache.load(key)
+    if cubin is None:
+        cubin, _ = assemble(compile_kernel(kernel, architecture), architecture)
+        cache.save(key, cubin)
+    return cubin
+
+
+def compile_kernel(kernel: Kernel, architecture: str) -> str:
+    types = [_numba_type(parameter) for parameter in kernel.parameters]
+    ptx = compat.compile_ptx(kernel.function, types, compute_capability(architecture), kernel.threads)
+    check_architecture(ptx, architecture)
+    mangled = re.findall(r"\.entry (\w+)", ptx)[0]
+    ptx = ptx.replace(mangled, ENTRY)
+    if kernel.takes_tensor_map:
+        ptx = ptx.replace(f".entry {ENTRY}(", f".entry {ENTRY}(\n\t{TENSOR_MAP_PARAMETER},")
+    if kernel.shared_bytes:
+        ptx = ptx.replace(".address_size 64", f".address_size 64\n{SHARED_DECLARATION}", 1)
+    return ptx
+
+
+def assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
+    """The cubin and ptxas's report. Not nvJitLink, which puts a wait after every wgmma."""
+    toolchain = find_toolchain()
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        command = [str(toolchain.ptxas), "-v", f"-arch={architecture}", str(source), "-o", str(cubin)]
+        run = subprocess.run(command, capture_output=True, text=True, check=False)
+        if run.returncode == 0:
+            return cubin.read_bytes(), run.stderr
+    if "Unsupported .version" in run.stderr:
+        raise RuntimeError(
+            f"{toolchain.ptxas} (CUDA {toolchain.ptxas_version}) is older than {toolchain.nvvm} and cannot "
+            f"read its PTX. Take both from one toolkit: {INSTALL_HINT}, in an environment of its own"
+        )
+    raise RuntimeError(f"ptxas could not assemble a kernel for {architecture}:\n{run.stderr}")
+
+
+def _numba_type(parameter: object) -> object:
+    if not isinstance(parameter, Pointer):
+        return numba.from_dtype(parameter)
+    if parameter.items is None:
+        return numba.int64
+    return numba.types.CPointer(numba.from_dtype(parameter.items))

@@ -1,0 +1,85 @@
+"""The library's own view of an array: a NumPy array on the host, a DeviceArray on a GPU."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+
+class DeviceArray:
+    """Where an array lies in a GPU's memory. `strides` are in bytes, and None if it is C-contiguous."""
+
+    __slots__ = ("device", "dtype", "nbytes", "owner", "pointer", "shape", "strides")
+
+    def __init__(
+        self,
+        pointer: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        device: int,
+        owner: Any,
+        strides: tuple[int, ...] | None = None,
+    ) -> None:
+        self.pointer, self.shape, self.dtype, self.device, self.owner = pointer, shape, dtype, device, owner
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.strides = None if strides is None or self._is_dense(strides) else strides
+
+    def _is_dense(self, strides: tuple[int, ...]) -> bool:
+        dense = contiguous_strides(self.shape, self.dtype.itemsize)
+        return not self.nbytes or all(n == 1 or a == b for n, a, b in zip(self.shape, strides, dense, strict=True))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.nbytes // self.dtype.itemsize
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return self.strides or contiguous_strides(self.shape, self.dtype.itemsize)
+
+    def bounds(self) -> tuple[int, int]:
+        """The lowest address of the array, and the one just past its highest."""
+        if self.strides is None:
+            return self.pointer, self.pointer + self.nbytes
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return self.pointer + low, self.pointer + high + self.dtype.itemsize
+
+    def reinterpret(self, shape: tuple[int, ...], dtype: Any = None, offset: int = 0) -> "DeviceArray":
+        """A contiguous array over the same memory, `offset` bytes in."""
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        return DeviceArray(self.pointer + offset, shape, dtype, self.device, self)
+
+    def transpose(self, axes: tuple[int, ...]) -> "DeviceArray":
+        shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.byte_strides))
+        return DeviceArray(self.pointer, shape, self.dtype, self.device, self, strides)
+
+
+View = np.ndarray | DeviceArray
+
+
+def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def device_of(view: View) -> int | None:
+    """The GPU's ordinal, or None for the host."""
+    return view.device if isinstance(view, DeviceArray) else None
+
+
+def device_name(device: int | None) -> str:
+    return "cpu" if device is None else f"cuda:{device}"
+
+
+def is_contiguous(view: View) -> bool:
+    return view.strides is None if isinstance(view, DeviceArray) else view.flags.c_contiguous
+
+
+def overlap(a: View, b: View) -> bool:
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        (a_low, a_high), (b_low, b_high) = a.bounds(), b.bounds()
+        return max(a_low, b_low) < min(a_high, b_high)
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)

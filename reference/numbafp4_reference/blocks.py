@@ -1,0 +1,166 @@
+"""Block quantisation and its inverse."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numbafp4_reference import recipes
+from numbafp4_reference.elements import decode, encode
+from numbafp4_reference.layouts import pack, unpack
+from numbafp4_reference.philox import random_bits as generated_bits
+from numbafp4_reference.recipes import FLT_MAX, F
+
+# The family, the element and the block of each format.
+FORMATS: dict[str, tuple[str, str, Any]] = {
+    "mxfp4": ("mx", "e2m1", 32),
+    "mxfp4_e0m3": ("mx", "e0m3", 16),
+    "mxfp6_e2m3": ("mx", "e2m3", 32),
+    "mxfp6_e3m2": ("mx", "e3m2", 32),
+    "mxfp8": ("mx", "e4m3", 32),
+    "mxfp8_e5m2": ("mx", "e5m2", 32),
+    "mxfp8_e3m4": ("mx", "e3m4", 32),
+    "nvfp4": ("nv", "e2m1", 16),
+    "nvfp4_e0m3": ("nv", "e0m3", 16),
+    "fp8": ("fp8", "e4m3", "tensor"),
+    "fp8_e5m2": ("fp8", "e5m2", "tensor"),
+    "fp8_e3m4": ("fp8", "e3m4", "tensor"),
+}
+
+_HADAMARD_SIGNS = np.array([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1], np.float32)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    format: str
+    data: np.ndarray
+    scales: np.ndarray
+    global_scale: np.ndarray | None
+    shape: tuple[int, ...]
+    axis: int = -1
+    block: Any = None
+    hadamard: bool = False
+
+    def codes(self) -> np.ndarray:
+        return unpack(self.data, FORMATS[self.format][1], self.shape[self.axis])
+
+
+@np.errstate(all="ignore")
+def quantize(
+    x: Any,
+    format: str,
+    *,
+    axis: int = -1,
+    recipe: str | None = None,
+    block: Any = None,
+    amax: Any = None,
+    hadamard: bool = False,
+    rounding: str = "nearest",
+    seed: int = 0,
+    offset: int = 0,
+    random_bits: Any = None,
+) -> Quantized:
+    family, element, default_block = FORMATS[format]
+    block, shape = block or default_block, np.shape(x)
+    x = np.moveaxis(np.asarray(x).astype(F), axis, -1)
+    if hadamard:
+        x = _butterflies(_runs(x) * (_HADAMARD_SIGNS / F(4))).reshape(x.shape)
+    matrices = np.atleast_2d(x)
+    height, width, down, across = _tiling(block, *matrices.shape[-2:])
+    blocks = _to_blocks(matrices, height, width, down, across)
+    finite = np.isfinite(blocks).all(axis=-1, keepdims=True)
+    blocks = np.where(finite, blocks, F(0))
+    largest = np.abs(blocks).max(axis=-1, keepdims=True)
+
+    global_scale = None
+    if family == "mx":
+        scales, scaling = recipes.mx(largest, element, recipe or "floor")
+    elif family == "fp8":
+        scales, scaling = recipes.fp8(largest, element)
+    else:
+        overall = largest.max(axis=(-1, -2, -3), initial=0) if amax is None else np.asarray(amax).astype(F)
+        overall = np.broadcast_to(overall, x.shape[:-2])[..., None, None, None]
+        if recipe == "four-over-six":
+            scales, scaling, published = recipes.four_over_six(blocks, largest, overall)
+        else:
+            scales, scaling, published = recipes.nv(largest, overall, element, recipe or "te")
+        global_scale = published[..., 0, 0, 0]
+    scales = np.where(finite, scales, {"mx": 0xFF, "nv": 0x7F, "fp8": F("nan")}[family])[..., 0]
+    if family != "fp8":
+        scales = np.repeat(scales, height, axis=-2)[..., : matrices.shape[-2], :]
+
+    scaled = _from_blocks(scaling(blocks), height, width, matrices.shape).reshape(x.shape)
+    kept = _spread(finite[..., 0], height, width, matrices.shape).reshape(x.shape)
+    if rounding.startswith("stochastic") and random_bits is None:
+        random_bits = generated_bits(x.shape, rounding, seed, offset)
+    codes = np.where(kept, encode(scaled, element, rounding=rounding, random_bits=random_bits), 0)
+    scales = scales[0] if x.ndim == 1 else scales
+    return Quantized(format, pack(codes, element), scales, global_scale, shape, axis, block, hadamard)
+
+
+@np.errstate(all="ignore")
+def dequantize(q: Any) -> np.ndarray:
+    """`q` is a Quantized, or anything with its fields in host arrays, such as numbafp4's QuantizedArray."""
+    family, element, default_block = FORMATS[getattr(q.format, "name", q.format)]
+    codes = unpack(np.asarray(q.data), element, q.shape[q.axis])
+    values, scales = np.atleast_2d(decode(codes, element)), np.atleast_2d(np.asarray(q.scales))
+    height, width, _, _ = _tiling(q.block or default_block, *values.shape[-2:])
+    if family == "mx":
+        multipliers = decode(scales, "e8m0")
+    elif family == "nv":
+        multipliers = _saturating(np.multiply, decode(scales, "e4m3"), np.asarray(q.global_scale)[..., None, None])
+    else:
+        multipliers = scales
+    multipliers = _spread(multipliers, height if family == "fp8" else 1, width, values.shape)
+    values = _saturating(np.multiply, values, multipliers).reshape(codes.shape)
+    if q.hadamard:
+        values = (_butterflies(_runs(values) * F(0.25), saturate=True) * _HADAMARD_SIGNS).reshape(codes.shape)
+    return np.moveaxis(values, -1, q.axis)
+
+
+def _saturating(operation: np.ufunc, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    result = operation(a, b)
+    return np.where(np.isfinite(a) & np.isfinite(b), np.clip(result, -FLT_MAX, FLT_MAX), result)
+
+
+def _runs(x: np.ndarray) -> np.ndarray:
+    return x.reshape(x.size // 16, 16)
+
+
+def _butterflies(runs: np.ndarray, saturate: bool = False) -> np.ndarray:
+    for distance in (1, 2, 4, 8):
+        pairs = runs.reshape(len(runs), 8 // distance, 2, distance)
+        a, b = pairs[:, :, 0], pairs[:, :, 1]
+        both = [_saturating(op, a, b) if saturate else op(a, b) for op in (np.add, np.subtract)]
+        runs = np.stack(both, axis=2).reshape(runs.shape)
+    return runs
+
+
+def _tiling(block: Any, rows: int, columns: int) -> tuple[int, int, int, int]:
+    """A block's height and width, and how many lie down and across a matrix."""
+    if block == "tensor":
+        return max(rows, 1), max(columns, 1), 1, 1
+    if block == "row":
+        return 1, max(columns, 1), rows, 1
+    height, width = block if isinstance(block, tuple) else (1, block)
+    return min(height, max(rows, 1)), min(width, max(columns, 1)), -(-rows // height), -(-columns // width)
+
+
+def _to_blocks(matrices: np.ndarray, height: int, width: int, down: int, across: int) -> np.ndarray:
+    """`[..., down, across, height * width]`, padded with zeros."""
+    *leading, rows, columns = matrices.shape
+    padded = np.zeros((*leading, down * height, across * width), F)
+    padded[..., :rows, :columns] = matrices
+    tiles = np.swapaxes(padded.reshape(*leading, down, height, across, width), -2, -3)
+    return tiles.reshape(*leading, down, across, height * width)
+
+
+def _from_blocks(blocks: np.ndarray, height: int, width: int, shape: tuple[int, ...]) -> np.ndarray:
+    *leading, down, across, _ = blocks.shape
+    tiles = np.swapaxes(blocks.reshape(*leading, down, across, height, width), -2, -3)
+    return tiles.reshape(*leading, down * height, across * width)[..., : shape[-2], : shape[-1]]
+
+
+def _spread(per_block: np.ndarray, height: int, width: int, shape: tuple[int, ...]) -> np.ndarray:
+    """A block's item, at each of its values."""
+    return per_block[..., np.arange(shape[-2])[:, None] // height, np.arange(shape[-1]) // width]

@@ -1,0 +1,34 @@
+"""Products in float64, on weights that are already decoded."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+@np.errstate(all="ignore")
+def linear(x: Any, weights: np.ndarray, bias: Any = None, *, compute_dtype: Any = ml_dtypes.bfloat16) -> np.ndarray:
+    rounded = np.asarray(x).astype(np.float32).astype(compute_dtype).astype(np.float64)
+    product = rounded @ weights.astype(np.float64).T
+    return product if bias is None else product + np.asarray(bias).astype(np.float32)
+
+
+def grouped_gemm(
+    x: Any, weights: Any, counts: Any, bias: Any = None, *, compute_dtype: Any = ml_dtypes.bfloat16
+) -> np.ndarray:
+    """`bias` is `[E, N]` or `[N]`."""
+    groups = np.split(np.asarray(x), np.cumsum(counts, dtype=np.int64)[:-1])
+    biases = [bias] * len(groups) if np.ndim(bias) < 2 else bias
+    experts = zip(groups, weights, biases, strict=True)
+    return np.concatenate([linear(rows, w, b, compute_dtype=compute_dtype) for rows, w, b in experts])
+
+
+def error_bound(magnitudes: np.ndarray, exact: np.ndarray, k: int, dtype: Any) -> np.ndarray:
+    """How far a right result may lie from `exact`, where `magnitudes` is the product of absolute values.
+
+    A sum of `k` products and a bias has at most `k + 1` roundings on any path, in any order. Tensor
+    cores truncate, so each may cost a whole last place of float32. The result is then rounded to `dtype`.
+    """
+    summing = np.expm1((k + 1) * 2.0**-23) * magnitudes
+    output = ml_dtypes.finfo(dtype)
+    return summing + float(output.eps) / 2 * (np.abs(exact) + summing) + float(output.smallest_subnormal)

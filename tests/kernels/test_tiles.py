@@ -1,0 +1,80 @@
+"""Every tile of every GEMM family, on the GPU, with outputs poisoned first."""
+
+import numpy as np
+import pytest
+
+import numbafp4 as nf
+from numbafp4.kernels import gemm, portable
+from numbafp4.kernels.hopper import tile as hopper
+from tests.support import (
+    BFLOAT16,
+    assert_close_product,
+    assert_exact_product,
+    on_gpu,
+    on_host,
+    poisoned,
+    random_weights,
+    small_integers,
+)
+
+TILES = [
+    *[pytest.param(tile, marks=pytest.mark.hopper, id=f"hopper-{tile.tokens}") for tile in hopper.TILES],
+    *[pytest.param(tile, marks=pytest.mark.gpu, id=f"portable-{tile.rows}") for tile in portable.TILES],
+]
+
+
+def multiply(tile, x, q, counts, bias=None, dtype=np.float32):
+    out = on_gpu(poisoned((len(x), q.shape[1]), dtype))
+    offsets = on_gpu(np.cumsum([0, *counts]).astype(np.int32))
+    with gemm.forced(tile):
+        bias = None if bias is None else on_gpu(bias)
+        return nf.grouped_gemm(on_gpu(x), nf.prepare(q, device="cuda"), offsets=offsets, bias=bias, dtype=dtype, out=out)
+
+
+@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16], ids=["float32", "bfloat16"])
+def test_every_width_and_edge(tile, dtype):
+    rng = np.random.default_rng(1)
+    cases = [
+        ([*range(0, 260, 5), 400, 1000], 200, 200),  # every width, and experts of several bands
+        ([3, 0, 50], 1000, 2880),  # the ring wraps many times, and the one wave is a narrow tail
+        ([9] * 70, 386, 64),  # a single stage a tile, and several waves
+        ([1], 2, 8),
+        ([17, 30], 130, 100),  # rows of x that must be padded
+    ]
+    for counts, n, k in cases:
+        for scales in ((125, 129), (126, 131)):  # without and with large scales
+            q, x = random_weights(rng, (len(counts), n, k), scales), small_integers(rng, (sum(counts), k))
+            bias = small_integers(rng, (len(counts), n), dtype)
+            assert_exact_product(multiply(tile, x, q, counts, bias, dtype), x, q, counts, bias)
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_random_inputs_give_the_same_bits_every_time(tile):
+    rng, counts = np.random.default_rng(2), [700, 31, 0, 150, 8, 260]
+    q = random_weights(rng, (len(counts), 2880, 1472), scales=(118, 124))
+    x = rng.standard_normal((sum(counts), 1472)).astype(BFLOAT16)
+    first, *others = (on_host(multiply(tile, x, q, counts)) for _ in range(4))
+    assert_close_product(first, x, q, counts)
+    assert all(first.tobytes() == other.tobytes() for other in others)
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_odd_n_in_float16(tile):
+    rng = np.random.default_rng(3)
+    q, x, bias = random_weights(rng, (2, 67, 40)), small_integers(rng, (30, 40)), small_integers(rng, (2, 67), "f2")
+    assert_exact_product(multiply(tile, x, q, [11, 19], bias, np.float16), x, q, [11, 19], bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compute_dtype", [BFLOAT16, np.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize(("n", "k"), [(2, 1024), (1024, 8)], ids=["x", "out"])
+def test_rows_past_two_to_the_31_items(n, k, compute_dtype):
+    torch = pytest.importorskip("torch")
+    rows = 2**21 + 50
+    x = torch.zeros((rows, k), dtype=torch.bfloat16, device="cuda")
+    x[-1, -1] = 3
+    w = nf.prepare(nf.quantize(np.ones((2, n, k)) * [[[1]], [[2]]], "mxfp4"), device="cuda")
+    y = nf.grouped_gemm(x, w, counts=[rows - 7, 7], compute_dtype=compute_dtype)
+    assert (y[-1] == 6).all()
+    assert not y[:-1].any()

@@ -1,0 +1,77 @@
+"""Inputs and comparisons that several test files share."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import numbafp4 as nf
+import numbafp4_reference as reference
+from numbafp4.runtime.libraries import NUMPY
+from numbafp4.runtime.site import Operand, from_host, to_host
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DATA = Path(__file__).parent / "data"
+
+
+def on_gpu(array):
+    """As a Numba device array."""
+    return from_host(np.asarray(array), 0, NUMPY)
+
+
+def on_host(array):
+    return to_host(Operand(array, "array"))
+
+
+def poisoned(shape, dtype):
+    """An output that is NaN wherever it is not written."""
+    return np.full(shape, np.nan, dtype)
+
+
+def random_weights(rng, shape, scales=(126, 130)):
+    """MXFP4 from random bytes, padding included. With the default scales every weight is a multiple of 1/4."""
+    *leading, k = shape
+    data = rng.integers(0, 256, (*leading, -(-k // 2)), np.uint8)
+    return nf.QuantizedArray("mxfp4", data, rng.integers(*scales, (*leading, -(-k // 32)), np.uint8), shape=shape)
+
+
+def small_integers(rng, shape, dtype=BFLOAT16):
+    """Sums of their products with `random_weights` are exact in float32, in any order."""
+    return rng.integers(-4, 5, shape).astype(dtype)
+
+
+def assert_same(actual, expected):
+    """Equal in dtype, shape and value. NaN equals NaN, but zeros must agree in sign."""
+    actual, expected = on_host(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if expected.dtype.kind not in "iu":
+        with np.errstate(invalid="ignore"):
+            actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        np.testing.assert_array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]))
+    np.testing.assert_array_equal(actual, expected)
+
+
+def assert_exact_product(actual, x, q, counts, bias=None):
+    actual = on_host(actual)
+    with np.errstate(over="ignore"):
+        expected = reference.grouped_gemm(x, reference.dequantize(q), counts, bias).astype(actual.dtype)
+    np.testing.assert_array_equal(actual.astype(np.float64), expected.astype(np.float64), strict=True)
+
+
+def assert_close_product(actual, x, q, counts, bias=None, compute_dtype=BFLOAT16):
+    """Element by element, within the bound that float32 sums allow."""
+    actual, weights = on_host(actual), reference.dequantize(q)
+    exact = reference.grouped_gemm(x, weights, counts, bias, compute_dtype=compute_dtype)
+    absolute_bias = None if bias is None else np.abs(bias)
+    magnitudes = reference.grouped_gemm(np.abs(x), np.abs(weights), counts, absolute_bias, compute_dtype=compute_dtype)
+    bound = reference.error_bound(magnitudes, exact, q.shape[-1], actual.dtype)
+    assert actual.shape == exact.shape
+    assert (np.abs(actual.astype(np.float64) - exact) <= bound).all()
+
+
+def run_python(code, env=None, check=True):
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=300)
+    assert not check or result.returncode == 0, result.stderr
+    return result
