@@ -12,7 +12,7 @@ import numpy as np
 from numbafp4.arithmetic.floats import BFLOAT16
 from numbafp4.kernels import portable, repack
 from numbafp4.kernels.convert import contiguous
-from numbafp4.kernels.hopper import tile as hopper_tiles
+from numbafp4.kernels.hopper import cost
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.portable import PortableTile
 from numbafp4.kernels.product import Product
@@ -37,7 +37,7 @@ def forced(tile: Tile) -> Iterator[None]:
 
 def choose_tile(gpu: GPU, rows: int, experts: int, n: int, k: int, compute_dtype: np.dtype) -> Tile:
     if gpu.architecture in HOPPER and compute_dtype == BFLOAT16:
-        return hopper_tiles.choose_tile(rows, experts, n, k, gpu.multiprocessors)
+        return cost.choose_tile(rows, experts, n, k, gpu.multiprocessors)
     return portable.choose_tile(rows, experts, gpu)
 
 

@@ -11,12 +11,13 @@ and the next. The four registers of a fragment are two codes each, neighbours al
     channel    first    second       first    second
     K          2 (t % 4) and next    8 further on
 
-In each half of a word, a register's code lies where a shift and a mask make it a bfloat16 worth
-the code's value times 2**-126 (`s` sign, `e` exponent, `m` mantissa):
+A code whose sign is at bit 15 and whose other bits are at 8 to 6 is a bfloat16 worth its value times
+2**-126. Each half of a word is arranged so that nine shifts and masks put all four registers there
+(`s` sign, `e` exponent, `m` mantissa; the sign of register 2 belongs to the other half):
 
     bit        15 14 13 12 11 10  9  8  7  6  5  4  3  2  1  0
-    register    0  3  3  1  3  3  2  0  0  0  1  1  1  2  2  2
-    field       s  s  m  s  e  e  s  e  e  m  e  e  m  e  e  m
+    register    0  3  3  2  2  2  1  0  0  0  3  3  2  1  1  1
+    field       s  e  s  e  e  m  s  e  e  m  e  m  s  e  e  m
 
 Word `t // 4` of the scales holds four bytes: both channels' for the first 32 of K, then for the second.
 """
@@ -38,8 +39,7 @@ SCALE_OFFSET = 126
 # Stored as it is over zero codes, because zero times infinity is NaN.
 NAN_SCALE = 0xFF
 
-FIELDS = 0x81C081C0 - (1 << 32)
-_SIGNS = 0x80008000 - (1 << 32)
+_FIELDS, _TOP_EXPONENT = 0x81C081C0, 0x01000100
 
 
 def strips_of(n: int) -> int:
@@ -75,15 +75,20 @@ def _spread(pair: Int) -> Int:
 def pack_fragment(pair0: Int, pair1: Int, pair2: Int, pair3: Int) -> Int:
     """The word for four bytes of packed codes, one to a register."""
     last = _spread(pair3)
-    scattered = (last & 0x80008000) >> 1 | (last & 0x01800180) << 3 | (last & 0x00400040) << 7
-    return i32(_spread(pair0) | _spread(pair1) >> 3 | _spread(pair2) >> 6 | scattered)
+    scattered = (last & ~_TOP_EXPONENT) >> 2 | (last & _TOP_EXPONENT) << 6
+    return i32(_spread(pair0) | _spread(pair1) >> 6 | _rotated_right(_spread(pair2), 28) | scattered)
 
 
 @inline
 def unpack_fragment(word: Int) -> tuple[Int, Int, Int, Int]:
     """Four registers of two bfloat16, each worth its code's value times 2**-126."""
-    last = (word << 1) & _SIGNS | (word >> 3) & 0x01800180 | (word >> 7) & 0x00400040
-    return i32(word & FIELDS), i32((word << 3) & FIELDS), i32((word << 6) & FIELDS), i32(last)
+    last = (word << 2) & (_FIELDS ^ _TOP_EXPONENT) | (word >> 6) & _TOP_EXPONENT
+    return i32(word & _FIELDS), i32((word << 6) & _FIELDS), i32(_rotated_right(word, 4) & _FIELDS), i32(last)
+
+
+@inline
+def _rotated_right(word: Int, distance: int) -> Int:
+    return i32((word & 0xFFFFFFFF) >> distance | word << 32 - distance)
 
 
 @inline

@@ -14,6 +14,20 @@ def for_each_group(step: Callable[..., None], size: int, groups: int) -> Callabl
     return _define("values, context", calls, step=step)
 
 
+@functools.cache
+def map_groups(step: Callable[..., tuple], size: int, groups: int) -> Callable[[tuple, Any], tuple]:
+    """The same, and `run` returns the tuples that `step` does, joined."""
+    calls = [f"step({i}, values[{i * size}:{(i + 1) * size}], context)" for i in range(groups)]
+    return _define("values, context", ["return " + " + ".join(calls)], step=step)
+
+
+@functools.cache
+def fold(step: Callable[..., Any], count: int) -> Callable[[Any, Any], Any]:
+    """`run(state, context)` sets `state = step(i, state, context)` for each `i` below `count`."""
+    calls = [f"state = step({i}, state, context)" for i in range(count)]
+    return _define("state, context", [*calls, "return state"], step=step)
+
+
 def _define(parameters: str, statements: list[str], **names: Any) -> Callable[..., Any]:
     scope = {"__name__": __name__, **names}
     exec("\n    ".join([f"def unrolled({parameters}):", *statements]), scope)

@@ -54,9 +54,25 @@ def barrier_wait(barrier: Int, parity: Int) -> None:
 
 
 @instruction(
-    f"cp.async.bulk.{_COMPLETES_ON_BARRIER} [$0], [$1], $2, [$3];", takes=(B32, B64, B32, B32), on=FROM_HOPPER
+    "{ .reg .pred p; .reg .b64 first, normal; setp.ne.s32 p, $1, 0; "
+    "createpolicy.fractional.L2::evict_first.b64 first; createpolicy.fractional.L2::evict_normal.b64 normal; "
+    "selp.b64 $0, first, normal, p; }",
+    takes=(B32,),
+    gives=B64,
+    on=FROM_HOPPER,
+    pure=True,
 )
-def copy_bytes(target: Int, source: Int, size: Int, barrier: Int) -> None:
+def cache_policy(read_once: Int) -> Int:
+    """For `copy_bytes`. What is read once is evicted from L2 first, which leaves room for the rest."""
+    no_model()
+
+
+@instruction(
+    f"cp.async.bulk.{_COMPLETES_ON_BARRIER}.L2::cache_hint [$0], [$1], $2, [$3], $4;",
+    takes=(B32, B64, B32, B32, B64),
+    on=FROM_HOPPER,
+)
+def copy_bytes(target: Int, source: Int, size: Int, barrier: Int, policy: Int) -> None:
     no_model()
 
 

@@ -14,6 +14,9 @@ class Thread(Protocol):
     def exchange(self, value: Any) -> list[Any]:
         """Wait for the warp, and return every lane's value."""
 
+    def meet(self, barrier: int, count: int) -> None:
+        """Wait until `count` threads of the block have reached the barrier."""
+
     def memory(self, space: str, address: int, size: int) -> np.ndarray:
         """A writable view of `size` bytes of `"global"` or `"shared"` memory."""
 

@@ -1,4 +1,4 @@
-"""Exchanges among the 32 lanes of a warp, all of which must take part."""
+"""Exchanges among the 32 lanes of a warp, all of which must take part, and barriers among warps."""
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.ptx.assembly import B32, instruction
@@ -20,6 +20,12 @@ def from_lower_lane(value: Int, distance: Int) -> Int:
 @instruction("redux.sync.add.s32 $0, $1, -1;", takes=(B32,), gives=B32)
 def warp_sum(value: Int) -> Int:
     return i32(sum(current_thread.get().exchange(int(value))))
+
+
+@instruction("bar.sync $0, $1;", takes=(B32, B32))
+def sync_threads(barrier: Int, count: Int) -> None:
+    """Wait until `count` threads, in whole warps, have reached the numbered barrier."""
+    current_thread.get().meet(int(barrier), int(count))
 
 
 @instruction("bar.warp.sync -1;")

@@ -18,15 +18,10 @@ def describe_rows(address: Int) -> Int:
     return i32(1 << 16 | (address & 0x3FFFF) >> 4)
 
 
-@functools.cache
-def wait_until(pending: int) -> Callable[[], None]:
-    """Wait until at most `pending` committed groups are still running."""
-
-    @instruction(f"wgmma.wait_group.sync.aligned {pending};", on=HOPPER)
-    def wait_group() -> None:
-        no_model()
-
-    return wait_group
+@instruction("wgmma.wait_group.sync.aligned 0;", on=HOPPER)
+def wait() -> None:
+    """Until every multiply that the warp started has finished."""
+    no_model()
 
 
 @functools.cache

@@ -54,12 +54,12 @@ def _bias(output: Any, expert: Int, channel: Int) -> Float:
 
 @functools.cache
 def aim(dtype: np.dtype) -> Callable[..., Target]:
-    """`target = aim(output, work, rows, warpgroup, thread)`."""
+    """`target = aim(output, work, rows, role)`."""
     size = dtype.itemsize
 
     @inline
-    def target_of(output: Any, work: Any, rows: Int, warpgroup: Int, thread: Int) -> Target:
-        channel, token = i32((work.strip + warpgroup) * STRIP + (thread >> 2) * 2), 2 * (thread & 3)
+    def target_of(output: Any, work: Any, rows: Int, role: Any) -> Target:
+        channel, token = i32((work.strip + role.strip) * STRIP + (role.thread >> 2) * 2), 2 * (role.thread & 3)
         return Target(
             output.address + ((work.row + token) * output.n + channel) * size,
             output.n * size,

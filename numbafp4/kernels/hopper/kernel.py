@@ -1,6 +1,7 @@
 """The kernel that joins the parts, and its launch."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from numbafp4.compat import import_cuda, inline
 from numbafp4.kernels import convert
 from numbafp4.kernels.hopper import epilogue
 from numbafp4.kernels.hopper.epilogue import BIAS_DTYPES, OUT_DTYPES, Output
-from numbafp4.kernels.hopper.mainloop import idle_loop, mainloop
-from numbafp4.kernels.hopper.pipeline import ring_for
+from numbafp4.kernels.hopper.mainloop import Role, idle_loop, mainloop
+from numbafp4.kernels.hopper.pipeline import Sources, first_position, ring_for
 from numbafp4.kernels.hopper.schedule import Groups, item_code, scheduler
+from numbafp4.kernels.hopper.teams import gather_sums
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.product import Product
 from numbafp4.kernels.slabs import slabs_of, strips_of
@@ -28,54 +30,68 @@ from numbafp4.runtime.views import DeviceArray
 cuda = import_cuda()
 
 _load_header = load_words("global", 1)
-_PRODUCER_REGISTERS = 56
+_WORKING_REGISTERS = 56  # of a producer, and of a consumer beside its sums
 _TMA_ALIGNMENT = 16
+
+
+@inline
+def _keep_registers() -> None:
+    pass
+
+
+def _register_handover(tile: HopperTile) -> tuple[Callable[[], None], Callable[[], None]]:
+    """For the producer and for the consumers, where sums outgrow an even share of the registers."""
+    even_share = (1 << 16) // tile.threads // 8 * 8
+    if tile.tokens // 2 + _WORKING_REGISTERS <= even_share:
+        return _keep_registers, _keep_registers
+    for_consumers = (even_share * (tile.consumers + 1) - _WORKING_REGISTERS) // tile.consumers // 8 * 8
+    return asynchronous.set_registers("dec", _WORKING_REGISTERS), asynchronous.set_registers("inc", for_consumers)
 
 
 @functools.cache
 def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
-    consumers = tile.consumers
+    consumers, most_strips, has_teams = tile.consumers, tile.strips, tile.teams > 1
     initialise, produce, finish, next_work = ring_for(tile)[5:]
-    survey, locate = scheduler(tile.tokens, tile.step, consumers)
+    survey, locate = scheduler(tile.tokens, tile.step, most_strips)
     sum_small, sum_any, idle = mainloop(tile, False), mainloop(tile, True), idle_loop(tile)
+    gather = gather_sums(tile)
     target_of, store = epilogue.aim(out_dtype), epilogue.store_sums(tile.tokens, out_dtype, paired)
 
-    at_launch = (1 << 16) // tile.threads // 8 * 8
-    for_consumers = (at_launch * (consumers + 1) - _PRODUCER_REGISTERS) // consumers // 8 * 8
-    shed_registers = asynchronous.set_registers("dec", _PRODUCER_REGISTERS)
-    take_registers = asynchronous.set_registers("inc", for_consumers)
+    shed_registers, take_registers = _register_handover(tile)
 
     @inline
-    def producer(weights: Int, groups: Any, strips: Int, slabs: Int, lane: Int) -> None:
-        plan = survey(groups, strips, cuda.gridDim.x, lane)
-        index, position = i32(cuda.blockIdx.x), (i32(0), i32(0))
+    def producer(sources: Any, groups: Any, lane: Int) -> None:
+        plan = survey(groups, sources.strips, cuda.gridDim.x, lane)
+        index, position = i32(cuda.blockIdx.x), first_position()
         while True:
-            work = locate(groups, strips, plan, index)
+            work = locate(groups, sources.strips, plan, index)
             if work.rows <= 0:
                 break
-            position = produce(work, weights, strips, slabs, position)
+            position = produce(work, sources, position)
             index = i32(index + cuda.gridDim.x)
         finish(position)
 
     @inline
-    def consumer(weights: Int, output: Any, slabs: Int, warpgroup: Int, thread: Int) -> None:
+    def consumer(weights: Int, output: Any, slabs: Int, role: Any) -> None:
         has_large_scales = _load_header(weights)[0]
-        position = (i32(0), i32(0))
+        position = first_position()
         while True:
             work = next_work(position)
             # Read from one lane, so that the compiler knows that the warp agrees on each branch.
             rows, strips = from_lane(work.rows, 0), from_lane(work.strips, 0)
             if rows == 0:
                 break
-            if warpgroup >= strips:
-                position = idle(slabs, thread, position)
+            if role.strip >= strips:
+                position = idle(role, slabs, position)
                 continue
-            target = target_of(output, work, rows, warpgroup, thread)
+            target = target_of(output, work, rows, role)
             if from_lane(has_large_scales, 0):
-                sums, position = sum_any(rows, slabs, warpgroup, thread, position)
+                sums, position = sum_any(role, rows, slabs, position)
             else:
-                sums, position = sum_small(rows, slabs, warpgroup, thread, position)
-            store(sums, target)
+                sums, position = sum_small(role, rows, slabs, position)
+            sums = gather(sums, role)
+            if role.team == 0:
+                store(sums, target)
             sync_warp()  # proves convergence after guarded stores, which keeps the ring in uniform registers
 
     def hopper_gemm(
@@ -92,6 +108,7 @@ def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
         n: Int,
         strips: Int,
         slabs: Int,
+        box: Int,
     ) -> None:
         thread = cuda.threadIdx.x
         warpgroup = from_lane(thread >> 7, 0)
@@ -99,22 +116,25 @@ def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
         if thread == 128 * consumers:
             asynchronous.prefetch_tensor_map(asynchronous.tensor_map_address())
         cuda.syncthreads()
-        asynchronous.admit_next_kernel()
         asynchronous.wait_for_earlier_kernels()
+        asynchronous.admit_next_kernel()
         if warpgroup == consumers:
             shed_registers()
             if from_lane(thread >> 5, 0) == 4 * consumers:
-                producer(weights, Groups(groups, group_item, has_counts, experts, rows), strips, slabs, i32(thread & 31))
+                sources = Sources(weights, strips, slabs, box)
+                producer(sources, Groups(groups, group_item, has_counts, experts, rows), i32(thread & 31))
         else:
             take_registers()
-            consumer(weights, Output(out, n, bias, bias_dtype, bias_pitch), slabs, warpgroup, i32(thread & 127))
+            team = i32(np.uint32(warpgroup) // np.uint32(most_strips)) if has_teams else i32(0)
+            role = Role(i32(warpgroup - team * most_strips), team, i32(thread & 127))
+            consumer(weights, Output(out, n, bias, bias_dtype, bias_pitch), slabs, role)
 
     return Kernel(
         f"hopper gemm {tile} {out_dtype} {paired=}",
         hopper_gemm,
-        (*[ADDRESS] * 4, *[INT32] * 9),
+        (*[ADDRESS] * 4, *[INT32] * 10),
         tile.threads,
-        tile.stages * tile.stage_bytes,
+        tile.shared_bytes,
         takes_tensor_map=True,
         overlaps=True,
     )
@@ -129,10 +149,11 @@ def multiply_grouped(queue: Queue, product: Product, tile: HopperTile) -> None:
     if sums is not out:
         convert.copy(queue, out, sums)  # rows that no expert has must come back unchanged
     paired = sums.dtype.itemsize == 4 or (n % 2 == 0 and sums.pointer % 4 == 0)
+    box = min(tile.box, rows)  # the copy engine is slow to fill rows past the end with zeros
     queue.launch(
         gemm_kernel(tile, sums.dtype, paired),
         queue.gpu.multiprocessors,
-        tensor_map(x.pointer, rows, k, pitch, tile.box),
+        tensor_map(x.pointer, rows, k, pitch, box),
         weights,
         groups,
         bias,
@@ -146,6 +167,7 @@ def multiply_grouped(queue: Queue, product: Product, tile: HopperTile) -> None:
         n,
         strips_of(n),
         slabs_of(k),
+        box,
     )
     if sums is not out:
         convert.copy(queue, sums, out)

@@ -1,6 +1,6 @@
 """The ring of stages in shared memory, and the producer's side of it.
 
-A *position* is `(stage, phase)`. A stage's `full` barrier completes when its copies have landed, and
+A stage is known by its address, and a *position* is `(stage, phase)`. A stage's `full` barrier completes when its copies have landed, and
 its `empty` barrier when every consumer warp has finished with it.
 """
 
@@ -8,12 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from numbafp4.arithmetic.primitives import Int, i32, minimum, select
 from numbafp4.compat import inline
-from numbafp4.kernels.hopper.tile import CONTROL_BYTES, X_ROW_BYTES, HopperTile
+from numbafp4.kernels.hopper.tile import X_ROW_BYTES, HopperTile
 from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_BYTES, SLAB_K
+from numbafp4.kernels.unroll import fold
 from numbafp4.ptx import asynchronous as tma
 from numbafp4.ptx.memory import load_words, shared_base, store_words
 
@@ -30,6 +29,19 @@ class Work(NamedTuple):
     rows: Int
     strip: Int
     strips: Int
+    only_band: Int  # 1 if no other tile reads these weights
+
+
+class Sources(NamedTuple):
+    weights: Int
+    strips: Int
+    slabs: Int
+    box: Int  # rows in one copy of activations, as their tensor map says
+
+
+@inline
+def first_position() -> Position:
+    return shared_base(), i32(0)
 
 
 class Ring(NamedTuple):
@@ -46,23 +58,22 @@ class Ring(NamedTuple):
 
 @functools.cache
 def ring_for(tile: HopperTile) -> Ring:
-    stages, depth, box, consumer_warps = tile.stages, tile.depth, tile.box, 4 * tile.consumers
+    stages, depth, consumer_warps = tile.stages, tile.depth, 4 * tile.consumers
     x_bytes, w_bytes = tile.x_slab_bytes, tile.w_slab_bytes
-    # Activations come first, where their swizzle finds its 1024-byte alignment.
-    w_start = stages * depth * x_bytes
-    control_start = w_start + stages * depth * w_bytes
+    stage_bytes, w_start, record_start = tile.stage_bytes, depth * x_bytes, depth * (x_bytes + w_bytes)
+    has_one_box = tile.tokens <= tile.box
 
     @inline
     def x_slab(stage: Int, slab: Int) -> Int:
-        return i32(shared_base() + (stage * depth + slab) * x_bytes)
+        return i32(stage + slab * x_bytes)
 
     @inline
     def w_slab(stage: Int, slab: Int) -> Int:
-        return i32(shared_base() + w_start + (stage * depth + slab) * w_bytes)
+        return i32(stage + w_start + slab * w_bytes)
 
     @inline
     def record(stage: Int) -> Int:
-        return i32(shared_base() + control_start + stage * CONTROL_BYTES)
+        return i32(stage + record_start)
 
     @inline
     def full(stage: Int) -> Int:
@@ -75,23 +86,43 @@ def ring_for(tile: HopperTile) -> Ring:
     @inline
     def advance(position: Position) -> Position:
         stage, phase = position
-        wraps = stage == stages - 1
-        return i32(select(wraps, 0, stage + 1)), i32(phase ^ wraps)
+        wraps = stage == i32(shared_base() + (stages - 1) * stage_bytes)
+        return i32(select(wraps, shared_base(), stage + stage_bytes)), i32(phase ^ wraps)
 
     @inline
     def initialise(thread: Int) -> None:
         if thread < stages:
-            tma.barrier_init(full(thread), 1)
-            tma.barrier_init(empty(thread), consumer_warps)
+            stage = i32(shared_base() + thread * stage_bytes)
+            tma.barrier_init(full(stage), 1)
+            tma.barrier_init(empty(stage), consumer_warps)
             tma.fence_async_proxy()
 
     @inline
-    def produce(work: Any, weights: Int, all_strips: Int, slabs: Int, position: Position) -> Position:
+    def copy_slab(i: Int, source: Int, context: Any) -> Int:
+        stage, count, slab, pitch, w_size, policy, first_row, x_rows, box = context
+        if i == 0 or i < count:
+            tma.copy_bytes(w_slab(stage, i), source, w_size, full(stage), policy)
+            row = i32(0)
+            while True:
+                target, column = x_slab(stage, i) + row * X_ROW_BYTES, (slab + i) * SLAB_K
+                tma.copy_box(target, tma.tensor_map_address(), column, first_row + row, full(stage))
+                row = i32(row + box)
+                if has_one_box or row >= x_rows:
+                    break
+        return source + pitch
+
+    copy_stage = fold(copy_slab, depth)
+
+    @inline
+    def produce(work: Any, sources: Any, position: Position) -> Position:
         """Announce a tile, and copy all of its K through the ring."""
+        weights, all_strips, slabs, box = sources
         pitch = all_strips * SLAB_BYTES
         source = weights + HEADER_BYTES + work.expert * slabs * pitch + work.strip * SLAB_BYTES
-        w_size, x_rows = i32(work.strips * SLAB_BYTES), i32(np.uint32(work.rows + box - 1) // np.uint32(box) * box)
-        slab = i32(0)
+        w_size, x_rows = i32(work.strips * SLAB_BYTES), box
+        while x_rows < work.rows:
+            x_rows = i32(x_rows + box)
+        slab, policy = i32(0), tma.cache_policy(work.only_band)
         while slab < slabs:
             stage, phase = position
             tma.barrier_wait(empty(stage), phase ^ 1)
@@ -101,14 +132,7 @@ def ring_for(tile: HopperTile) -> Ring:
                     _store_record(record(stage), (work.expert, work.row, work.strip, shape))
                 count = minimum(depth, slabs - slab)
                 tma.barrier_expect(full(stage), count * (w_size + x_rows * X_ROW_BYTES))
-                for i in range(depth):
-                    if i == 0 or i < count:
-                        tma.copy_bytes(w_slab(stage, i), source + i * pitch, w_size, full(stage))
-                        row = i32(0)
-                        while row < x_rows:
-                            target, column = x_slab(stage, i) + row * X_ROW_BYTES, (slab + i) * SLAB_K
-                            tma.copy_box(target, tma.tensor_map_address(), column, work.row + row, full(stage))
-                            row = i32(row + box)
+                copy_stage(source, (stage, count, slab, pitch, w_size, policy, work.row, x_rows, box))
             source += depth * pitch
             slab, position = i32(slab + depth), advance(position)
         return position
@@ -126,6 +150,6 @@ def ring_for(tile: HopperTile) -> Ring:
         stage, phase = position
         tma.barrier_wait(full(stage), phase)
         expert, row, strip, shape = _load_record(record(stage))
-        return Work(expert, row, i32(shape >> 8), strip, i32(shape & 0xFF))
+        return Work(expert, row, i32(shape >> 8), strip, i32(shape & 0xFF), i32(0))
 
     return Ring(x_slab, w_slab, full, empty, advance, initialise, produce, finish, next_work)

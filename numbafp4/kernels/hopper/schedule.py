@@ -26,6 +26,7 @@ from numbafp4.ptx.warp import from_lane, from_lower_lane, warp_sum
 _load_int64, _load_int32, _load_int16, _load_int8, _load_uint32, _load_uint16, _load_uint8 = (
     load_integer(np.dtype(name)) for name in ("i8", "i4", "i2", "i1", "u4", "u2", "u1")
 )
+_NO_BAND = (np.int32(0),) * 4
 
 
 class Groups(NamedTuple):
@@ -166,13 +167,11 @@ def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., A
         columns = _pieces(strips, width)
         further = _quotient(index, columns)
         band, strip = i32(band + further), i32(first_strip + (index - further * columns) * width)
-        expert, row, rows = i32(0), i32(0), i32(0)
-        if band < bands:
-            expert, row, rows = find_band(groups, lanes, band)
-        return Work(expert, row, rows, strip, minimum(width, strips - strip))
+        expert, row, rows, only_band = find_band(groups, lanes, band) if band < bands else _NO_BAND
+        return Work(expert, row, rows, strip, minimum(width, strips - strip), only_band)
 
     @inline
-    def find_band(groups: Any, lanes: Any, band: Int) -> tuple[Int, Int, Int]:
+    def find_band(groups: Any, lanes: Any, band: Int) -> tuple[Int, Int, Int, Int]:
         owner = warp_sum(i32(lanes.bands_through <= band))
         expert, row = i32(owner * lanes.run), from_lane(lanes.first_row, owner)
         skip = i32(band - from_lane(lanes.bands_before, owner))
@@ -181,8 +180,8 @@ def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., A
             bands = _pieces(count, tokens)
             if skip < bands:
                 size = _pieces(count, bands * step) * step
-                return expert, i32(row + skip * size), minimum(size, count - skip * size)
+                return expert, i32(row + skip * size), minimum(size, count - skip * size), i32(bands == 1)
             expert, row, skip = i32(expert + 1), i32(row + count), i32(skip - bands)
-        return i32(0), i32(0), i32(0)
+        return _NO_BAND
 
     return survey, locate

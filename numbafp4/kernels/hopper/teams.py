@@ -1,0 +1,51 @@
+"""Adding up the sums of teams that split K, through shared memory and in a fixed order."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32
+from numbafp4.compat import inline
+from numbafp4.kernels.hopper.tile import HopperTile
+from numbafp4.kernels.unroll import for_each_group, map_groups
+from numbafp4.ptx.memory import load_words, shared_base, store_words
+from numbafp4.ptx.warp import sync_threads
+
+_load, _store = load_words("shared", 4), store_words("shared", 4)
+_GROUP_BYTES = 128 * 16
+
+
+@functools.cache
+def gather_sums(tile: HopperTile) -> Callable[[tuple, Any], tuple]:
+    """`sums = gather(sums, role)`, after which team 0 holds the totals."""
+    teams, groups, start = tile.teams, tile.tokens // 8, tile.stages * tile.stage_bytes
+    team_bytes = groups * _GROUP_BYTES
+
+    @inline
+    def put(group: Int, sums: Any, address: Int) -> None:
+        _store(address + group * _GROUP_BYTES, (bits_of(sums[0]), bits_of(sums[1]), bits_of(sums[2]), bits_of(sums[3])))
+
+    @inline
+    def take(group: Int, sums: Any, address: Int) -> tuple:
+        a, b, c, d = _load(address + group * _GROUP_BYTES)
+        return sums[0] + float_of(a), sums[1] + float_of(b), sums[2] + float_of(c), sums[3] + float_of(d)
+
+    put_all, take_all = for_each_group(put, 4, groups), map_groups(take, 4, groups)
+
+    @inline
+    def gather(sums: tuple, role: Any) -> tuple:
+        address = i32(shared_base() + start + role.strip * (teams - 1) * team_bytes + 16 * role.thread)
+        if role.team:
+            put_all(sums, i32(address + (role.team - 1) * team_bytes))
+        sync_threads(1 + role.strip, 128 * teams)
+        if not role.team:
+            for other in range(teams - 1):
+                sums = take_all(sums, i32(address + other * team_bytes))
+        sync_threads(1 + role.strip, 128 * teams)  # before the next tile's sums overwrite these
+        return sums
+
+    @inline
+    def alone(sums: tuple, role: Any) -> tuple:
+        return sums
+
+    return gather if teams > 1 else alone
