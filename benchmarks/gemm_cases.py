@@ -23,7 +23,9 @@ def copies_needed(layer: Layer, busy_experts: int, bits: float = 4.25) -> int:
 
 
 class Case:
-    def __init__(self, layer: Layer, tokens: int, routing: str, data: torch.Tensor, scales: torch.Tensor) -> None:
+    def __init__(
+        self, layer: Layer, tokens: int, routing: str, data: torch.Tensor, scales: torch.Tensor
+    ) -> None:
         counts = expert_counts(layer, tokens, routing).tolist()
         self.counts = torch.tensor(counts, device="cuda")
         self.busy_experts = sum(map(bool, counts))

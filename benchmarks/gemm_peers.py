@@ -56,12 +56,16 @@ def humming(data: torch.Tensor, scales: torch.Tensor, row_counts: list[int]) -> 
     layer.transform()
     # Its own choices, less those for row counts that never occur, which it would also compile.
     choices = get_heuristics_config(layer.humming_config, gemm_type=GemmType.GROUPED_CONTIGUOUS)
-    tuning = json.dumps([entry for entry in choices if any(entry[0] <= rows <= entry[1] for rows in row_counts)])
+    tuning = json.dumps(
+        [entry for entry in choices if any(entry[0] <= rows <= entry[1] for rows in row_counts)]
+    )
     compute = json.dumps({"gemm_type": "grouped_contiguous"})
 
     def bind(x: torch.Tensor, counts: torch.Tensor, out: torch.Tensor) -> Call:
         offsets = _offsets(counts)
-        return lambda: layer(x, outputs=out, expert_layout=offsets, compute_config=compute, tuning_config=tuning)
+        return lambda: layer(
+            x, outputs=out, expert_layout=offsets, compute_config=compute, tuning_config=tuning
+        )
 
     return bind
 
@@ -74,7 +78,9 @@ def triton_kernels(data: torch.Tensor, scales: torch.Tensor, row_counts: list[in
     value_layout, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
     scale_layout, scale_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=4)
     w = convert_layout(wrap_torch_tensor(data.mT, dtype=FP4), value_layout, **value_options)
-    precision = PrecisionConfig(weight_scale=convert_layout(wrap_torch_tensor(scales.mT), scale_layout, **scale_options))
+    precision = PrecisionConfig(
+        weight_scale=convert_layout(wrap_torch_tensor(scales.mT), scale_layout, **scale_options)
+    )
 
     def bind(x: torch.Tensor, counts: torch.Tensor, out: torch.Tensor) -> Call:
         counts, top_k = counts.int(), min(row_counts)

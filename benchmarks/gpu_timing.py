@@ -35,7 +35,9 @@ def microseconds(calls: Sequence[Callable[[], object]]) -> float:
 
 
 def _elapsed(work: Callable[[], object], times: int) -> list[float]:
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(times)]
+    events = [
+        (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(times)
+    ]
     for start, end in events:
         start.record()
         work()

@@ -25,7 +25,9 @@ def measure_layer(layer: Layer, routings: list[str], missing: dict[str, str]) ->
     for name in (name for name in CONTENDERS if name not in missing):
         copies = copies_needed(layer, layer.top_k, bits[name])
         try:
-            binders[name] = [CONTENDERS[name](data.clone(), scales.clone(), row_counts) for _ in range(copies)]
+            binders[name] = [
+                CONTENDERS[name](data.clone(), scales.clone(), row_counts) for _ in range(copies)
+            ]
         except ImportError as error:
             missing[name] = str(error)
             print(f"skipping {name}: {error}")
@@ -38,8 +40,16 @@ def measure_layer(layer: Layer, routings: list[str], missing: dict[str, str]) ->
             times[name] = microseconds(calls)
         rivals = [times[name] for name in RIVALS if name in times]
         speed_up = min(rivals) / times["numbafp4"] if rivals else None
-        print_row(routing, *layer[:3], tokens, *map(times.get, CONTENDERS), speed_up, widths=_WIDTHS, width=14)
-        yield {"routing": routing, **layer._asdict(), "tokens": tokens, "microseconds": times, "speed_up": speed_up}
+        print_row(
+            routing, *layer[:3], tokens, *map(times.get, CONTENDERS), speed_up, widths=_WIDTHS, width=14
+        )
+        yield {
+            "routing": routing,
+            **layer._asdict(),
+            "tokens": tokens,
+            "microseconds": times,
+            "speed_up": speed_up,
+        }
 
 
 def main() -> None:

@@ -13,7 +13,9 @@ def geometric_mean(values: list[float]) -> float:
 
 def print_row(*cells: Any, widths: tuple[int, ...] = (), width: int = 12) -> None:
     """Rows are printed as they are measured, so columns have fixed widths. None is a missing figure."""
-    texts = ["-" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells]
+    texts = [
+        "-" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells
+    ]
     sizes = [*widths, *[width] * len(cells)]
     print(" ".join(text.rjust(size) for text, size in zip(texts, sizes, strict=False)), flush=True)
 

@@ -2,6 +2,7 @@
 
 from numbafp4.formats import BlockFormat, ElementFormat, get_format
 from numbafp4.ops.blocks import dequantize, quantize, stack
+from numbafp4.ops.comparison import compare
 from numbafp4.ops.elements import decode, encode, pack, unpack
 from numbafp4.ops.products import grouped_gemm, linear
 from numbafp4.ops.swizzle import swizzle_scales, unswizzle_scales
@@ -15,6 +16,7 @@ __all__ = [
     "ElementFormat",
     "PreparedWeights",
     "QuantizedArray",
+    "compare",
     "decode",
     "dequantize",
     "encode",

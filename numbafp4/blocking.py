@@ -20,7 +20,11 @@ class Blocking:
     hadamard: bool
 
     def __post_init__(self) -> None:
-        if self.hadamard and (self.columns % HADAMARD_SIZE or self.block_columns % HADAMARD_SIZE) and self.columns:
+        if (
+            self.hadamard
+            and (self.columns % HADAMARD_SIZE or self.block_columns % HADAMARD_SIZE)
+            and self.columns
+        ):
             raise ValueError(
                 f"hadamard=True needs the block axis and the block to be multiples of {HADAMARD_SIZE}, "
                 f"but the axis has {self.columns} values and block is {self.block!r}"

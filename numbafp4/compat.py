@@ -57,11 +57,13 @@ def import_cuda() -> Any:
     return cuda
 
 
-def compile_ptx(function: Callable[..., None], parameters: list[Any], cc: tuple, threads: int) -> str:
-    """Compile a kernel for blocks of `threads` on compute capability `cc`, with or without a GPU."""
+def compile_ptx(
+    function: Callable[..., None], parameters: list[Any], cc: tuple, bounds: tuple[int, int]
+) -> str:
+    """Compile a kernel for compute capability `cc` and launch `bounds`, with or without a GPU."""
     cuda = import_cuda()
     with compiler_lock.global_compiler_lock, _pretend_device(cc):
-        return cuda.compile_ptx(function, numba.void(*parameters), cc=cc, launch_bounds=(threads, 1))[0]
+        return cuda.compile_ptx(function, numba.void(*parameters), cc=cc, launch_bounds=bounds)[0]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from numbafp4.blocking import Blocking, axis_last, axis_restored, check_axis, check_block, check_flag, check_integer
+from numbafp4.blocking import (
+    Blocking,
+    axis_last,
+    axis_restored,
+    check_axis,
+    check_block,
+    check_flag,
+    check_integer,
+)
 from numbafp4.formats import Block, BlockFormat, ElementFormat, block_format, get_format, packing_group
 from numbafp4.runtime.devices import parse_device
 from numbafp4.runtime.libraries import NUMPY, library_of
@@ -104,7 +112,7 @@ class QuantizedArray(_Immutable):
         return sum(part.view.nbytes for part in self._operands("q"))
 
     def codes(self) -> Any:
-        """One uint8 code per value, with the block axis last. GPU arrays take a round trip through the host."""
+        """One uint8 code per value, with the block axis last. GPU arrays pass through the host."""
         data, element = Operand(self.data, "data"), self.format.element
         per_group, size = packing_group(element)
         packed = to_host(data)
@@ -115,7 +123,9 @@ class QuantizedArray(_Immutable):
             if shift + element.bits > 8:
                 code |= packed[..., byte + 1 :: size] << 8 - shift
             codes[..., index::per_group] = code & (1 << element.bits) - 1
-        return from_host(np.ascontiguousarray(codes[..., : self._blocking.columns]), data.device, data.library)
+        return from_host(
+            np.ascontiguousarray(codes[..., : self._blocking.columns]), data.device, data.library
+        )
 
     def to(self, device: Any) -> "QuantizedArray":
         """The same array on `"cpu"`, `"cuda"` or `"cuda:N"`. NumPy parts become Numba device arrays."""
@@ -135,7 +145,8 @@ class QuantizedArray(_Immutable):
         """An integer or a slice on the first axis. It decodes to `dequantize(q)[key]`."""
         if self.ndim < 2 or self.axis != self.ndim - 1:
             raise ValueError(
-                f"indexing needs two axes or more and the block axis last, not shape {self.shape} and axis {self.axis}"
+                f"indexing needs two axes or more and the block axis last, "
+                f"not shape {self.shape} and axis {self.axis}"
             )
         if not isinstance(key, slice):
             key = check_integer(key, "index", f"the index must be an integer or a slice, not {key!r}")
@@ -217,7 +228,9 @@ class PreparedWeights(_Immutable):
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("PreparedWeights cannot be pickled: store the QuantizedArray, and prepare it after loading")
+        raise TypeError(
+            "PreparedWeights cannot be pickled: store the QuantizedArray, and prepare it after loading"
+        )
 
     def __repr__(self) -> str:
         return f"PreparedWeights({self.format.name!r}, shape={self.shape}, device={self.device!r})"
@@ -257,16 +270,22 @@ def _kept(part: Operand) -> Any:
     return frozen
 
 
-def _stored_shape(element: ElementFormat, data_shape: tuple[int, ...], shape: Any, axis: int) -> tuple[int, ...]:
+def _stored_shape(
+    element: ElementFormat, data_shape: tuple[int, ...], shape: Any, axis: int
+) -> tuple[int, ...]:
     """The values' shape with the block axis last."""
     if shape is None:
         codes, size = packing_group(element)
         if data_shape[-1] % size:
-            raise ValueError(f"data has rows of {data_shape[-1]} bytes, but {element.name} packs in groups of {size}")
+            raise ValueError(
+                f"data has rows of {data_shape[-1]} bytes, but {element.name} packs in groups of {size}"
+            )
         return (*data_shape[:-1], data_shape[-1] // size * codes)
     sizes = [check_integer(size, "each size in shape") for size in (shape if np.iterable(shape) else [shape])]
     if len(sizes) != len(data_shape) or min(sizes) < 0:
-        raise ValueError(f"shape is {shape!r}, but it must have a size for each of data's {len(data_shape)} axes")
+        raise ValueError(
+            f"shape is {shape!r}, but it must have a size for each of data's {len(data_shape)} axes"
+        )
     return tuple(sizes[i] for i in axis_last(axis, len(sizes)))
 
 
@@ -277,7 +296,9 @@ def _global_scale(value: Any, blocking: Blocking, data: Operand) -> Any:
             raise ValueError(f"global_scale must be None for {format.name}: only NVFP4 has one")
         return None
     if value is None:
-        raise ValueError(f"{format.name} needs a global_scale: the multiplier of each matrix, 1.0 if it has none")
+        raise ValueError(
+            f"{format.name} needs a global_scale: the multiplier of each matrix, 1.0 if it has none"
+        )
     if library_of(value) is NUMPY and not isinstance(value, np.ndarray):
         numbers = np.asarray(value)
         if numbers.dtype.kind not in "fiu":
@@ -302,7 +323,13 @@ def _sliced_block(blocking: Blocking, picked: int | range) -> tuple[Block, Any]:
         if picked.start % blocking.block_rows == 0 and ends_on_edge:
             return block, range(picked.start // height, math.ceil(picked.stop / height))
     # The slice cuts blocks, so each row becomes blocks of its own.
-    rows = picked // height if isinstance(picked, int) else picked if height == 1 else np.array(picked, int) // height
+    rows = (
+        picked // height
+        if isinstance(picked, int)
+        else picked
+        if height == 1
+        else np.array(picked, int) // height
+    )
     return (block[1] if isinstance(block, tuple) else "row"), rows
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -36,7 +37,11 @@ def why_not(marker):
     if not devices.gpu_count():
         return f"no GPU: {devices.why_no_gpu()}"
     with devices.open_queue(0) as queue:
-        return None if marker == "gpu" or queue.gpu.architecture == "sm_90a" else f"{queue.gpu.name} is not Hopper"
+        return (
+            None
+            if marker == "gpu" or queue.gpu.architecture == "sm_90a"
+            else f"{queue.gpu.name} is not Hopper"
+        )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -76,3 +81,8 @@ def cuda(request):
 def fast_device(request):
     """The backends that can take large inputs."""
     return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,5 +1,6 @@
 """Inputs and comparisons that several test files share."""
 
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,11 @@ from numbafp4.runtime.site import Operand, from_host, to_host
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DATA = Path(__file__).parent / "data"
+SIGNED_ELEMENTS = ["e4m3", "e5m2", "e3m4", "e3m2", "e2m3", "e2m1", "e0m3"]
+ELEMENTS = [*SIGNED_ELEMENTS, "e8m0"]
+ROUNDINGS = ["nearest", "toward_zero", "stochastic", "stochastic_fast"]
+BLOCK_FORMATS = list(reference.blocks.FORMATS)
+RECIPES = [(name, recipe) for name in BLOCK_FORMATS for recipe in nf.get_format(name).recipes]
 
 
 def on_gpu(array):
@@ -31,10 +37,12 @@ def poisoned(shape, dtype):
 
 
 def random_weights(rng, shape, scales=(126, 130)):
-    """MXFP4 from random bytes, padding included. With the default scales every weight is a multiple of 1/4."""
+    """MXFP4 from random bytes, padding included. By default every weight is a multiple of 1/4."""
     *leading, k = shape
     data = rng.integers(0, 256, (*leading, -(-k // 2)), np.uint8)
-    return nf.QuantizedArray("mxfp4", data, rng.integers(*scales, (*leading, -(-k // 32)), np.uint8), shape=shape)
+    return nf.QuantizedArray(
+        "mxfp4", data, rng.integers(*scales, (*leading, -(-k // 32)), np.uint8), shape=shape
+    )
 
 
 def small_integers(rng, shape, dtype=BFLOAT16):
@@ -65,13 +73,54 @@ def assert_close_product(actual, x, q, counts, bias=None, compute_dtype=BFLOAT16
     actual, weights = on_host(actual), reference.dequantize(q)
     exact = reference.grouped_gemm(x, weights, counts, bias, compute_dtype=compute_dtype)
     absolute_bias = None if bias is None else np.abs(bias)
-    magnitudes = reference.grouped_gemm(np.abs(x), np.abs(weights), counts, absolute_bias, compute_dtype=compute_dtype)
+    magnitudes = reference.grouped_gemm(
+        np.abs(x), np.abs(weights), counts, absolute_bias, compute_dtype=compute_dtype
+    )
     bound = reference.error_bound(magnitudes, exact, q.shape[-1], actual.dtype)
     assert actual.shape == exact.shape
     assert (np.abs(actual.astype(np.float64) - exact) <= bound).all()
 
 
+def assert_same_quantized(actual, expected):
+    """Byte for byte, so that the bits of NaN scales count too."""
+    assert (actual.shape, actual.axis % len(actual.shape)) == (
+        expected.shape,
+        expected.axis % len(expected.shape),
+    )
+    assert (actual.global_scale is None) == (expected.global_scale is None)
+    for part in ("scales", "data", "global_scale"):
+        if getattr(expected, part) is not None:
+            ours, theirs = on_host(getattr(actual, part)), np.asarray(getattr(expected, part))
+            bits = f"u{theirs.itemsize}"
+            np.testing.assert_array_equal(ours.view(bits), theirs.view(bits), err_msg=part, strict=True)
+
+
+def awkward_values(rng, shape, dtype=np.float32, specials=True):
+    """Runs of very different sizes, with ties and zeros of both signs, and a few NaN and infinities."""
+    size = math.prod(shape)
+    spread = 8 if dtype == np.float16 else 20
+    values = (
+        rng.standard_normal(size) * np.repeat(2.0 ** rng.integers(-spread, spread, size // 24 + 1), 24)[:size]
+    )
+    mantissas, exponents = np.frexp(values)
+    values = np.where(rng.random(size) < 0.3, np.ldexp(np.round(mantissas * 16) / 16, exponents), values)
+    values[rng.random(size) < 0.05] *= 0
+    values[size // 3 : size // 3 + 40] *= 0
+    if specials and size > 8:
+        values[rng.integers(0, size, 3)] = np.nan, np.inf, -np.inf
+    return values.reshape(shape).astype(dtype)
+
+
+def seeded(rounding, offset=32):
+    """The options that choose a rounding, and make it repeatable."""
+    return {"rounding": rounding} | (
+        {"seed": 2**63 + 5, "offset": offset} if "stochastic" in rounding else {}
+    )
+
+
 def run_python(code, env=None, check=True):
-    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=300
+    )
     assert not check or result.returncode == 0, result.stderr
     return result

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numbafp4.arithmetic.floats import INFINITY, NAN, magnitude_bits
+from numbafp4.arithmetic.floats import INFINITY, MANTISSA, NAN, magnitude_bits
 from numbafp4.arithmetic.primitives import (
     Float,
     Int,
@@ -95,22 +95,25 @@ def magnitude_rounder(element: ElementFormat, rounding: str) -> Callable[[Int, I
     mantissa_bits = element.mantissa_bits
     lowest_exponent = 128 - element.bias  # in float32's bias; subnormals have this one's step
     fraction_bits = RANDOM_BITS[rounding]
-    truncates = rounding in ("toward_zero", "stochastic_fast")
+    kept_bits, truncates = mantissa_bits + fraction_bits, rounding in ("toward_zero", "stochastic_fast")
+    anchor_step, anchor_start = (
+        (1 << 23) + (1 << kept_bits),
+        (23 - kept_bits << 23) - (lowest_exponent << kept_bits),
+    )
 
     @inline
     def round_magnitude(bits: Int, random: Int) -> Int:
         exponent = maximum(bits >> 23, lowest_exponent)
-        # The magnitude in steps of its binade, as a fixed-point number with `fraction_bits`.
+        # `exact` is the code as a fixed-point number with `fraction_bits`.
         if truncates:
-            per_step = float_of((254 + mantissa_bits + fraction_bits - exponent) << 23)
-            steps = truncate(multiply(float_of(bits), per_step))
+            steps = truncate(multiply(float_of(bits), float_of((254 + kept_bits - exponent) << 23)))
+            exact = i32(steps + ((exponent - lowest_exponent) << kept_bits))
         else:
-            # Adding a float whose last place is one unit rounds to such units, ties to even.
-            anchor = i32((exponent + 23 - mantissa_bits - fraction_bits) << 23)
-            steps = i32(bits_of(add(float_of(bits), float_of(anchor))) - anchor)
-        if fraction_bits:
-            steps = i32(i32(steps + random) >> fraction_bits)
-        return i32(steps + ((exponent - lowest_exponent) << mantissa_bits))
+            # Adding a float whose last place is one unit rounds to such units, ties to even. This one's
+            # mantissa starts at the codes of the binades below, so the sum's mantissa is the result.
+            anchor = float_of(exponent * anchor_step + anchor_start)
+            exact = i32(bits_of(add(float_of(bits), anchor)) & MANTISSA)
+        return i32(i32(exact + random) >> fraction_bits) if fraction_bits else exact
 
     return round_magnitude
 

@@ -30,7 +30,9 @@ def magnitude_bits(x: Float) -> Int:
 @inline
 def saturated(result: Float, a: Float, b: Float) -> Float:
     """The `result` of an operation on `a` and `b`, or the largest float where finite ones overflowed."""
-    overflowed = (magnitude_bits(result) == INFINITY) & (maximum(magnitude_bits(a), magnitude_bits(b)) < INFINITY)
+    overflowed = (magnitude_bits(result) == INFINITY) & (
+        maximum(magnitude_bits(a), magnitude_bits(b)) < INFINITY
+    )
     return float_of(select(overflowed, bits_of(result) - 1, bits_of(result)))
 
 

@@ -24,3 +24,11 @@ def store_group(data: Any, at: int, size: int, word: Int) -> None:
 @inline
 def code_in_group(word: Int, index: int, bits: int) -> Int:
     return i32((word >> bits * index) & ((1 << bits) - 1))
+
+
+@inline
+def code_in_row(data: Any, start: int, column: int, bits: int) -> Int:
+    """One code of the packed row at `start`. It reads no byte that the code does not touch."""
+    at, shift = start + (column * bits >> 3), column * bits & 7
+    word = load_group(data, at, 2 if shift + bits > 8 else 1)
+    return i32((word >> shift) & ((1 << bits) - 1))

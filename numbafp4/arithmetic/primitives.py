@@ -99,11 +99,16 @@ def maximum(a: Int, b: Int) -> Int:
     return np.maximum(a, b)
 
 
-@_compiled(lambda a, b: np.int32(np.uint64(np.uint32(a)) * np.uint64(np.uint32(b)) >> np.uint64(32)))
-def multiply_high(a: Int, b: Int) -> Int:
-    """The high word of the product of two words, read as unsigned."""
+def _split_product(a: Int, b: Int) -> tuple[Int, Int]:
+    product = np.uint64(np.uint32(a)) * np.uint64(np.uint32(b))
+    return np.int32(product >> np.uint64(32)), np.int32(product)
+
+
+@_compiled(_split_product)
+def multiply_wide(a: Int, b: Int) -> tuple[Int, Int]:
+    """The high and the low word of the product of two words, read as unsigned."""
     wide = [np.asarray(word).astype(np.uint32).astype(np.uint64) for word in (a, b)]
-    return i32(wide[0] * wide[1] >> np.uint64(32))
+    return i32(wide[0] * wide[1] >> np.uint64(32)), i32(wide[0] * wide[1])
 
 
 @_unfused("fadd_rn")

@@ -223,7 +223,9 @@ def squared_error(element: ElementFormat) -> Callable[[Float, Int, Float, Float]
     @inline
     def error(x: Float, scale: Int, factor: Float, matrix_amax: Float) -> Float:
         unscaled = multiply(decode(encode(multiply(x, factor), 0)), _decode_e4m3(scale))
-        difference = add(divide(multiply(unscaled, matrix_amax), _FOUR_OVER_SIX_RANGE), multiply(x, _MINUS_ONE))
+        difference = add(
+            divide(multiply(unscaled, matrix_amax), _FOUR_OVER_SIX_RANGE), multiply(x, _MINUS_ONE)
+        )
         return multiply(difference, difference)
 
     return error

@@ -20,7 +20,7 @@ from numbafp4.formats import BlockFormat
 @compiled
 def _rotate_back(values: Any) -> None:
     for start in range(0, len(values), HADAMARD_SIZE):
-        hadamard.rotate_back(values, start)
+        hadamard.rotate_back_in_place(values, start)
 
 
 @functools.cache
@@ -44,7 +44,9 @@ def _decode_loop(format: BlockFormat, dtype: np.dtype) -> Any:
     return compiled(decode_blocks, format, dtype)
 
 
-def dequantize(parts: tuple[np.ndarray, np.ndarray, np.ndarray | None], blocking: Blocking, out: np.ndarray) -> None:
+def dequantize(
+    parts: tuple[np.ndarray, np.ndarray, np.ndarray | None], blocking: Blocking, out: np.ndarray
+) -> None:
     """`out` has the block axis last, and any strides."""
     format, (data, scales, global_scale) = blocking.format, parts
     scales = read_only(scales, FLOAT32).view(np.int32) if format.scale is None else read_only(scales)

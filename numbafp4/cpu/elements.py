@@ -21,7 +21,9 @@ _NO_BITS = read_only(np.empty(0, np.uint8))
 @compiled
 def _generate(first_counter: int, seed: int, words: Any) -> None:
     for i in range(len(words) // 4):
-        words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3] = random_words(first_counter + i, seed)
+        words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3] = random_words(
+            first_counter + i, seed
+        )
 
 
 def random_bits(rounding: Rounding, piece: Piece, row_length: int) -> np.ndarray:
@@ -61,7 +63,9 @@ def _encode_loop(element: ElementFormat, mode: str, saturate: bool, dtype: np.dt
     return compiled(encode_values, element, mode, saturate, dtype)
 
 
-def encode(x: np.ndarray, element: ElementFormat, rounding: Rounding, saturate: bool, codes: np.ndarray) -> None:
+def encode(
+    x: np.ndarray, element: ElementFormat, rounding: Rounding, saturate: bool, codes: np.ndarray
+) -> None:
     native = x.dtype.newbyteorder("=")
 
     def run(piece: Piece) -> None:

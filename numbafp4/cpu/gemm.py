@@ -14,7 +14,18 @@ from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.floats import BFLOAT16, from_bfloat16, to_bfloat16
 from numbafp4.arithmetic.primitives import multiply
 from numbafp4.compat import inline
-from numbafp4.cpu.lanes import LANES, REGISTERS, broadcast, lane_numbers, lane_sum, load, load_nibbles, look_up, multiply_add, store
+from numbafp4.cpu.lanes import (
+    LANES,
+    REGISTERS,
+    broadcast,
+    lane_numbers,
+    lane_sum,
+    load,
+    load_nibbles,
+    look_up,
+    multiply_add,
+    store,
+)
 from numbafp4.cpu.pieces import read_only
 from numbafp4.cpu.threads import compiled, for_each, thread_count
 from numbafp4.formats import E2M1, E8M0
@@ -53,7 +64,9 @@ def _decode_row(data: Any, scales: Any, channel: int, start: int, end: int, pane
             store(panel, at + column, LANES, weights)
     for column in range(start + whole * _BLOCK, end):
         code = data[channel, column >> 1] >> 4 * (column & 1) & 0xF
-        panel[at + column - start] = multiply(_decode_code(code), _decode_scale(scales[channel, column // _BLOCK]))
+        panel[at + column - start] = multiply(
+            _decode_code(code), _decode_scale(scales[channel, column // _BLOCK])
+        )
     for column in range(end - start, (end - start + LANES - 1) // LANES * LANES):
         panel[at + column] = 0
 
@@ -163,7 +176,9 @@ def _tasks(offsets: np.ndarray, n: int, k: int) -> Iterator[_Task]:
         height = -(-(end - first) // (bands * _PATCH_ROWS)) * _PATCH_ROWS
         for row in range(first, end, height):
             for channel in range(0, n, width):
-                yield _Task(expert, slice(row, min(row + height, end)), slice(channel, min(channel + width, n)))
+                yield _Task(
+                    expert, slice(row, min(row + height, end)), slice(channel, min(channel + width, n))
+                )
 
 
 def multiply_grouped(

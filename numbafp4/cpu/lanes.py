@@ -19,7 +19,11 @@ from numbafp4.arithmetic import primitives
 def _has_avx512() -> bool:
     features = numba.config.CPU_FEATURES
     if features is None:
-        features = binding.get_host_cpu_features().flatten() if binding.get_process_triple().startswith("x86") else ""
+        features = (
+            binding.get_host_cpu_features().flatten()
+            if binding.get_process_triple().startswith("x86")
+            else ""
+        )
     return "+avx512f" in features.split(",")
 
 
@@ -79,7 +83,11 @@ def _define(function: Callable[..., Any], results: dict[tuple, Lanes], build: Ca
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         def spread(value: Any, kind: Any) -> Any:
             item = getattr(_kind_of(kind), "item", None)
-            return value if isinstance(kind, Lanes) else _splat(builder, context.cast(builder, value, kind, item))
+            return (
+                value
+                if isinstance(kind, Lanes)
+                else _splat(builder, context.cast(builder, value, kind, item))
+            )
 
         return build(builder, *map(spread, values, signature.args))
 
@@ -189,7 +197,9 @@ def store(_: Any, array: Any, index: Any, count: Any, lanes: Any) -> Any:
             builder,
             values[2],
             lambda: builder.store(value, builder.bitcast(target, kind.as_pointer()), align=1),
-            lambda lane: builder.store(builder.extract_element(value, lane), builder.gep(target, [lane]), align=1),
+            lambda lane: builder.store(
+                builder.extract_element(value, lane), builder.gep(target, [lane]), align=1
+            ),
         )
         return context.get_dummy_value()
 

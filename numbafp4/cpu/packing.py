@@ -24,7 +24,7 @@ def _loops(element: ElementFormat) -> tuple[Any, Any]:
             for column in range(0, whole, LANES):
                 store_nibbles(packed, column >> 1, load(line, column, LANES))
             for column in range(whole, columns, group):
-                word = 0
+                word: Any = 0
                 for i in range(group):
                     word |= (np.int64(line[column + i]) if column + i < columns else 0) << bits * i
                 store_group(packed, column // group * size, size, word)
@@ -48,10 +48,10 @@ def _loops(element: ElementFormat) -> tuple[Any, Any]:
 def bytes_of(piece: Piece, data: np.ndarray, element: ElementFormat) -> np.ndarray:
     """The packed bytes of a piece of codes: a view if `data` is contiguous."""
     size = packed_length(element, piece.columns)
-    if len(piece.index) < data.ndim:
-        return data[piece.index].reshape(piece.rows, size)
+    if len(piece.key) < data.ndim:
+        return data[piece.key].reshape(piece.rows, size)
     start = packed_length(element, piece.column)
-    return data[piece.index[:-1]][None, start : start + size]
+    return data[piece.key[:-1]][None, start : start + size]
 
 
 def pack_piece(codes: np.ndarray, data: np.ndarray, element: ElementFormat) -> None:
@@ -70,7 +70,10 @@ def unpack_piece(data: np.ndarray, columns: int, element: ElementFormat) -> np.n
 
 
 def pack(codes: np.ndarray, element: ElementFormat, data: np.ndarray) -> None:
-    for_each(lambda piece: pack_piece(piece.of(codes), bytes_of(piece, data, element), element), pieces(codes.shape))
+    for_each(
+        lambda piece: pack_piece(piece.of(codes), bytes_of(piece, data, element), element),
+        pieces(codes.shape),
+    )
 
 
 def unpack(data: np.ndarray, element: ElementFormat, codes: np.ndarray) -> None:

@@ -18,7 +18,7 @@ LOOP_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
 class Piece(NamedTuple):
     """Whole rows, or a part of one. Rows are counted through all the leading axes."""
 
-    index: tuple
+    key: tuple
     row: int
     rows: int
     column: int
@@ -26,10 +26,10 @@ class Piece(NamedTuple):
 
     def of(self, array: np.ndarray) -> np.ndarray:
         """Its items as a matrix, which is a copy only where the strides force one."""
-        return array[self.index].reshape(self.rows, self.columns)
+        return array[self.key].reshape(self.rows, self.columns)
 
     def put(self, array: np.ndarray, values: np.ndarray) -> None:
-        target = array[self.index]
+        target = array[self.key]
         target[...] = values.reshape(target.shape)
 
 
@@ -48,7 +48,13 @@ def pieces(shape: tuple[int, ...]) -> Iterator[Piece]:
             if axis == len(shape) - 1:
                 yield Piece(index, position, 1, start, count)
             else:
-                yield Piece(index, (position * length + start) * inner // columns, count * inner // columns, 0, columns)
+                yield Piece(
+                    index,
+                    (position * length + start) * inner // columns,
+                    count * inner // columns,
+                    0,
+                    columns,
+                )
 
 
 def read_only(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
@@ -56,7 +62,7 @@ def read_only(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     if array.ndim == 2 and abs(array.strides[0]) < abs(array.strides[1]) and min(array.shape) > 1:
         array = _gathered(array)
     with np.errstate(all="ignore"):
-        ready = np.require(array, dtype, "CA")
+        ready = np.require(array, dtype, ["C", "A"])
     ready = ready.view(stored_as(ready.dtype))
     ready.flags.writeable = False
     return ready

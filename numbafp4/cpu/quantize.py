@@ -22,9 +22,9 @@ from numbafp4.rounding import Rounding
 
 
 @compiled
-def _rotate(values: Any) -> None:
+def rotate(values: Any) -> None:
     for start in range(0, len(values), HADAMARD_SIZE):
-        hadamard.rotate(values, start)
+        hadamard.rotate_in_place(values, start)
 
 
 @functools.cache
@@ -80,7 +80,9 @@ def _scale_loops(format: BlockFormat, recipe: str) -> tuple[Any, Any]:
 def _four_over_six_loops(element: ElementFormat, dtype: np.dtype) -> tuple[Any, Any]:
     read, error = reader(dtype), squared_error(element)
 
-    def add_errors(values: Any, place: Any, maxima: Any, scales: Any, factors: Any, matrices: Any, sums: Any) -> None:
+    def add_errors(
+        values: Any, place: Any, maxima: Any, scales: Any, factors: Any, matrices: Any, sums: Any
+    ) -> None:
         """Add each value's squared error under the two candidates to its block's two sums, in order."""
         first_row, first_column, rows, height, width = place
         columns = values.shape[1]
@@ -144,7 +146,7 @@ class _Source:
             return read_only(piece.of(self.x), self.dtype)
         with np.errstate(all="ignore"):
             rotated = piece.of(self.x).astype(np.float32, order="C")
-        _rotate(rotated.reshape(-1))
+        rotate(rotated.reshape(-1))
         return read_only(rotated)
 
     def place(self, piece: Piece) -> tuple[int, ...]:
@@ -156,11 +158,13 @@ def _block_maxima(source: _Source) -> np.ndarray:
     """The float32 bits of each block's largest magnitude, as `[matrices, blocks down, blocks across]`."""
     blocking, loop, lock = source.blocking, _maxima_loop(source.dtype), threading.Lock()
     width, across = blocking.block_columns, blocking.blocks_across
-    maxima = np.zeros((blocking.matrices * blocking.rows, across), np.int32)
+    maxima: np.ndarray = np.zeros((blocking.matrices * blocking.rows, across), np.int32)
 
     def run(piece: Piece) -> None:
         first, skip = divmod(piece.column, width)
-        target = maxima[piece.row : piece.row + piece.rows, first : first + -(-(skip + piece.columns) // width)]
+        target = maxima[
+            piece.row : piece.row + piece.rows, first : first + -(-(skip + piece.columns) // width)
+        ]
         if piece.columns == blocking.columns:
             loop(source.values(piece), skip, width, target)
             return
@@ -176,7 +180,9 @@ def _block_maxima(source: _Source) -> np.ndarray:
     return maxima if blocking.rows else np.zeros((blocking.matrices, blocking.blocks_down, across), np.int32)
 
 
-def _try_four(source: _Source, maxima: np.ndarray, matrices: tuple, scales: np.ndarray, factors: np.ndarray) -> None:
+def _try_four(
+    source: _Source, maxima: np.ndarray, matrices: tuple, scales: np.ndarray, factors: np.ndarray
+) -> None:
     add_errors, take_better = _four_over_six_loops(source.blocking.format.element, source.dtype)
     sums = (np.zeros(maxima.shape, np.float32), np.zeros(maxima.shape, np.float32))
 
@@ -233,7 +239,13 @@ def quantize(
     def encode(piece: Piece) -> None:
         packed = bytes_of(piece, data, format.element)
         codes = packed if format.element.bits == 8 else np.empty((piece.rows, piece.columns), np.uint8)
-        loop(source.values(piece), source.place(piece), factors, random_bits(rounding, piece, blocking.columns), codes)
+        loop(
+            source.values(piece),
+            source.place(piece),
+            factors,
+            random_bits(rounding, piece, blocking.columns),
+            codes,
+        )
         if codes is not packed:
             pack_piece(codes, packed, format.element)
 

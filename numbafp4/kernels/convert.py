@@ -66,8 +66,10 @@ def copy(queue: Queue, source: DeviceArray, target: DeviceArray) -> None:
     if any(value % itemsize for value in (source.pointer, *source.byte_strides)):
         raise ValueError(f"a GPU array of {source.dtype} must be aligned to its {itemsize}-byte items")
     sizes_and_strides = zip(source.shape, source.byte_strides, strict=True)
-    *row_axes, (columns, column_stride) = [(n, stride // itemsize) for n, stride in sizes_and_strides] or [(1, 1)]
-    row_axes = _merged(row_axes)
+    *row_axes, (columns, column_stride) = [(n, stride // itemsize) for n, stride in sizes_and_strides] or [
+        (1, 1)
+    ]
+    row_axes = merged_axes(row_axes)
     looped, row_axes = row_axes[:-_ROW_AXES], ([(1, 0)] * _ROW_AXES + row_axes)[-_ROW_AXES:]
     (outer, outer_stride), (middle, middle_stride), (inner, inner_stride) = row_axes
     rows, pitch = outer * middle * inner, target.shape[-1] if target.shape else 1
@@ -79,13 +81,17 @@ def copy(queue: Queue, source: DeviceArray, target: DeviceArray) -> None:
     low, high = source.bounds()
     span = source.reinterpret(((high - low) // itemsize,), offset=low - source.pointer)
     for piece, index in enumerate(np.ndindex(*[n for n, _ in looped])):
-        start = (source.pointer - low) // itemsize + sum(i * s for i, (_, s) in zip(index, looped, strict=True))
+        start = (source.pointer - low) // itemsize + sum(
+            i * s for i, (_, s) in zip(index, looped, strict=True)
+        )
         part = target.reinterpret((rows, pitch), offset=piece * rows * pitch * target.dtype.itemsize)
         axes = (columns, column_stride, inner, inner_stride, middle, middle_stride, outer_stride)
-        queue.launch(kernel, blocks_for(rows * columns, queue.gpu), span, part, start, rows * columns, pitch, *axes)
+        queue.launch(
+            kernel, blocks_for(rows * columns, queue.gpu), span, part, start, rows * columns, pitch, *axes
+        )
 
 
-def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def merged_axes(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """The same (size, stride) axes, with neighbours joined where one stride can walk both."""
     merged: list[tuple[int, int]] = []
     for size, stride in axes:

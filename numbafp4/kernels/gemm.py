@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16
-from numbafp4.kernels import portable, repack
+from numbafp4.kernels import repack
 from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.hopper import cost
 from numbafp4.kernels.hopper.tile import HopperTile
-from numbafp4.kernels.portable import PortableTile
+from numbafp4.kernels.portable import gemm as portable
+from numbafp4.kernels.portable.gemm import PortableTile
 from numbafp4.kernels.product import Product
 from numbafp4.ptx.architectures import HOPPER
 from numbafp4.runtime.queue import GPU, Queue

@@ -46,7 +46,10 @@ def _repack(data: Items, scales: Items, header: Items, words: Items, count: int,
         slab = ((expert * depth + along) * strips + strip) * (SLAB_BYTES // 4)
         stored = 0
         for block in range(2):
-            scale0, scale1 = _scale(scales, first, 2 * along + block, k), _scale(scales, second, 2 * along + block, k)
+            scale0, scale1 = (
+                _scale(scales, first, 2 * along + block, k),
+                _scale(scales, second, 2 * along + block, k),
+            )
             stored |= (slabs.store_scale(scale0) | slabs.store_scale(scale1) << 8) << 16 * block
             if min(slabs.store_scale(scale0), slabs.store_scale(scale1)) < slabs.SCALE_OFFSET:
                 header[0] = 1
@@ -75,7 +78,8 @@ def repack(queue: Queue, data: View, scales: View, k: int, buffer: DeviceArray) 
     """Fill the buffer. Host weights go up a few experts at a time, through one staging area."""
     queue.zero(buffer.reinterpret((HEADER_BYTES,)))
     if isinstance(data, DeviceArray) or isinstance(scales, DeviceArray):
-        _repack_experts(queue, *[contiguous(queue, queue.resident(part)) for part in (data, scales)], k, buffer, 0)
+        data, scales = (contiguous(queue, queue.resident(part)) for part in (data, scales))
+        _repack_experts(queue, data, scales, k, buffer, 0)
         return
     step = min(len(data), max(1, _STAGING_BYTES // max(data[0].nbytes, 1)))
     staging = [queue.temporary((step, *part.shape[1:]), np.uint8) for part in (data, scales)]

@@ -69,18 +69,25 @@ def quantize(
 
     with Site([values, *request.operands, *limits], device, stream) as site:
         checked = request.at(site)
-        results = [site.result(blocking.data_shape, _BYTES), site.result(blocking.scales_shape, _scale_dtype(format))]
+        results = [
+            site.result(blocking.data_shape, _BYTES),
+            site.result(blocking.scales_shape, _scale_dtype(format)),
+        ]
         if format.has_global_scale:
             results.append(site.result(stored[:-2], FLOAT32))
         parts = (results[0].view, results[1].view, results[2].view if format.has_global_scale else None)
         source, limit = site.fetch(values.view).transpose(order), limits[0].view if limits else None
         if site.on_gpu:
-            kernels("quantize").quantize(site.queue, source, blocking, recipe, checked, limit, parts)
+            kernels("casts").quantize(site.queue, source, blocking, recipe, checked, limit, parts)
         else:
-            limit = None if limit is None else np.broadcast_to(_checked_values(site.on_host(limit)), stored[:-2])
+            limit = (
+                None if limit is None else np.broadcast_to(_checked_values(site.on_host(limit)), stored[:-2])
+            )
             cpu_quantize.quantize(source, blocking, recipe, checked, limit, parts)
         delivered = [result.deliver() for result in results]
-    return QuantizedArray(format, *delivered, shape=values.view.shape, axis=axis, block=block, hadamard=hadamard)
+    return QuantizedArray(
+        format, *delivered, shape=values.view.shape, axis=axis, block=block, hadamard=hadamard
+    )
 
 
 def dequantize(
@@ -98,11 +105,10 @@ def dequantize(
         result = site.result(q.shape, dtype, out)
         data, scales, *global_scale = (site.fetch(operand.view) for operand in operands)
         parts = (data, scales, global_scale[0] if global_scale else None)
-        target = result.view.transpose(axis_last(q.axis, q.ndim))
         if site.on_gpu:
-            kernels("dequantize").dequantize(site.queue, parts, q._blocking, target)
+            kernels("casts").dequantize(site.queue, parts, q._blocking, q.axis, result.view)
         else:
-            cpu_dequantize.dequantize(parts, q._blocking, target)
+            cpu_dequantize.dequantize(parts, q._blocking, result.view.transpose(axis_last(q.axis, q.ndim)))
         return result.deliver()
 
 
@@ -120,7 +126,9 @@ def stack(qs: Iterable[QuantizedArray], *, device: Any = None, stream: Any = Non
             raise ValueError(f"qs[{index}] has shape {q.shape}, but stack takes matrices")
         for name in ("format", "shape", "axis", "block", "hadamard"):
             if getattr(q, name) != getattr(qs[0], name):
-                raise ValueError(f"qs[{index}] has {name} {getattr(q, name)}, but qs[0] has {getattr(qs[0], name)}")
+                raise ValueError(
+                    f"qs[{index}] has {name} {getattr(q, name)}, but qs[0] has {getattr(qs[0], name)}"
+                )
     first, members = qs[0], [q._operands(f"qs[{index}]") for index, q in enumerate(qs)]
     for member in members:
         if member[0].device != members[0][0].device:
@@ -149,7 +157,9 @@ def _check_recipe(recipe: Any, format: BlockFormat) -> str:
     if recipe is None:
         return format.recipes[0]
     if not isinstance(recipe, str) or recipe not in format.recipes:
-        raise ValueError(f"{format.name} has no recipe {recipe!r}; it has {', '.join(map(repr, format.recipes))}")
+        raise ValueError(
+            f"{format.name} has no recipe {recipe!r}; it has {', '.join(map(repr, format.recipes))}"
+        )
     return recipe
 
 
@@ -158,9 +168,13 @@ def _check_amax(amax: Any, blocking: Blocking) -> Operand:
         raise ValueError(f"amax is for the NVFP4 formats alone, not for {blocking.format.name}")
     limit, matrices = numbers(amax, "amax"), blocking.shape[:-2]
     shape = limit.view.shape
-    fits = len(shape) <= len(matrices) and all(a in (1, b) for a, b in zip(shape[::-1], matrices[::-1], strict=False))
+    fits = len(shape) <= len(matrices) and all(
+        a in (1, b) for a, b in zip(shape[::-1], matrices[::-1], strict=False)
+    )
     if not fits and limit.view.size != 1:
-        raise ValueError(f"amax has shape {shape}, which does not broadcast to one for each matrix, {matrices}")
+        raise ValueError(
+            f"amax has shape {shape}, which does not broadcast to one for each matrix, {matrices}"
+        )
     if isinstance(limit.view, np.ndarray):
         return Operand(_checked_values(limit.view), "amax")
     return limit
@@ -170,5 +184,7 @@ def _checked_values(amax: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         values = amax.astype(np.float32).reshape(() if amax.size == 1 else amax.shape)
         if not (usable := np.isfinite(values) & (values >= 0)).all():
-            raise ValueError(f"amax holds {values[~usable][0]}, but it must be finite in float32 and not negative")
+            raise ValueError(
+                f"amax holds {values[~usable][0]}, but it must be finite in float32 and not negative"
+            )
     return values

@@ -21,7 +21,7 @@ def numbers(array: Any, name: str) -> Operand:
     if dtype not in _FLOATS and dtype.kind not in "iub" and dtype.newbyteorder("=") not in _FLOATS:
         hint = ": decode it first" if dtype.name.startswith(("float4", "float6", "float8")) else ""
         raise TypeError(
-            f"{name} has dtype {dtype}, but it must hold bfloat16, float16, float32, float64 or integers{hint}"
+            f"{name} has dtype {dtype}, but it must hold floats of 16 to 64 bits, or integers{hint}"
         )
     return operand
 

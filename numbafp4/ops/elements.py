@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from numbafp4.blocking import check_flag, check_integer
+from numbafp4.blocking import check_integer
 from numbafp4.cpu import elements as cpu_elements
 from numbafp4.cpu import packing as cpu_packing
 from numbafp4.formats import BlockFormat, ElementFormat, element_format, get_format, packed_length
 from numbafp4.ops.backends import kernels
 from numbafp4.ops.checks import float_dtype, numbers
-from numbafp4.ops.randomness import check_rounding
+from numbafp4.ops.randomness import check_element_rounding, check_rounding
 from numbafp4.runtime.site import Operand, Site
 
 _BYTES = np.dtype(np.uint8)
@@ -51,16 +51,15 @@ def encode(
         device: `"cpu"`, `"cuda"` or `"cuda:N"`; None is where `x` is.
         stream: The CUDA stream to work in; None is the current one of `x`'s library.
     """
-    element, values, saturate = element_format(format), numbers(x, "x"), check_flag(saturate, "saturate")
+    element, values = element_format(format), numbers(x, "x")
+    saturate = check_element_rounding(element, rounding, saturate)
     request = check_rounding(rounding, seed, offset, random_bits, values.view.shape)
-    if not element.signed and rounding != "nearest":
-        raise ValueError(f"{element.name} takes only rounding='nearest', not {rounding!r}")
-    if rounding.startswith("stochastic") and not saturate:
-        raise ValueError(f"rounding={rounding!r} needs saturate=True")
     with Site([values, *request.operands], device, stream) as site:
         result, checked = site.result(values.view.shape, _BYTES, out), request.at(site)
         if site.on_gpu:
-            kernels("elements").encode(site.queue, site.fetch(values.view), element, checked, saturate, result.view)
+            kernels("casts").encode(
+                site.queue, site.fetch(values.view), element, checked, saturate, result.view
+            )
         else:
             if checked.bits is not None:
                 checked = dataclasses.replace(checked, bits=np.atleast_1d(checked.bits))
@@ -109,7 +108,7 @@ def decode(
     with Site([source], device, stream) as site:
         result = site.result(source.view.shape, dtype, out)
         if site.on_gpu:
-            kernels("elements").decode(site.queue, _bytes_on_gpu(site, source), element, result.view)
+            kernels("casts").decode(site.queue, _bytes_on_gpu(site, source), element, result.view)
         else:
             items, values = np.atleast_1d(site.fetch(source.view), result.view)
             cpu_elements.decode(items, element, values)
@@ -128,23 +127,27 @@ def pack(codes: Any, format: Any, *, out: Any = None, device: Any = None, stream
     with Site([source], device, stream) as site:
         result = site.result((*leading, packed_length(element, length)), _BYTES, out)
         if site.on_gpu:
-            kernels("packing").pack(site.queue, _bytes_on_gpu(site, source), element, result.view)
+            kernels("portable.packing").pack(site.queue, _bytes_on_gpu(site, source), element, result.view)
         else:
             cpu_packing.pack(site.fetch(source.view), element, result.view)
         return result.deliver()
 
 
-def unpack(data: Any, format: Any, length: int, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
+def unpack(
+    data: Any, format: Any, length: int, *, out: Any = None, device: Any = None, stream: Any = None
+) -> Any:
     """The inverse of `pack`, for rows of `length` codes."""
     element, source, length = _element_of(format), Operand(data, "data"), check_integer(length, "length")
     _check_codes(source, 8, "a byte")
     *leading, size = _rows_of(source)
     if length < 0 or packed_length(element, length) != size:
-        raise ValueError(f"length is {length}, but that many {element.name} codes do not pack into data's {size} bytes")
+        raise ValueError(
+            f"length is {length}, but that many {element.name} codes do not pack into data's {size} bytes"
+        )
     with Site([source], device, stream) as site:
         result = site.result((*leading, length), _BYTES, out)
         if site.on_gpu:
-            kernels("packing").unpack(site.queue, _bytes_on_gpu(site, source), element, result.view)
+            kernels("portable.packing").unpack(site.queue, _bytes_on_gpu(site, source), element, result.view)
         else:
             cpu_packing.unpack(site.fetch(source.view), element, result.view)
         return result.deliver()
@@ -171,7 +174,9 @@ def _check_codes(codes: Operand, bits: int, holder: str) -> None:
             raise TypeError(f"{codes.name} has dtype {view.dtype}, but it must hold integers, normally uint8")
         for extreme in (view.max(), view.min() if view.dtype.kind == "i" else 0):
             if not 0 <= int(extreme) < 1 << bits:
-                raise ValueError(f"{codes.name} holds {extreme}, but {holder} has codes 0 to {(1 << bits) - 1}")
+                raise ValueError(
+                    f"{codes.name} holds {extreme}, but {holder} has codes 0 to {(1 << bits) - 1}"
+                )
 
 
 def _bytes_on_gpu(site: Site, codes: Operand) -> Any:

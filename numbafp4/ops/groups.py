@@ -31,7 +31,11 @@ def host_offsets(values: np.ndarray, name: str, rows: int) -> np.ndarray:
         return np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
     if len(falls := np.flatnonzero(values[1:] < values[:-1])):
         at = falls[0]
-        raise ValueError(f"offsets must not decrease, but offsets[{at}] is {values[at]} and the next {values[at + 1]}")
+        raise ValueError(
+            f"offsets must not decrease, but offsets[{at}] is {values[at]} and the next {values[at + 1]}"
+        )
     if values[0] != 0 or int(values[-1]) != rows:
-        raise ValueError(f"offsets run from {values[0]} to {values[-1]}, but they must run from 0 to x's {rows} rows")
+        raise ValueError(
+            f"offsets run from {values[0]} to {values[-1]}, but they must run from 0 to x's {rows} rows"
+        )
     return values.astype(np.int64)

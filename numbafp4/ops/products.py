@@ -113,14 +113,18 @@ def _multiply(
     experts, n, k = (1, *w.shape)[-3:]
     leading, rows = x.view.shape[:-1], math.prod(x.view.shape[:-1])
     if x.view.shape[-1] != k:
-        raise ValueError(f"x has shape {x.view.shape}, but w has shape {w.shape}: their last sizes must agree")
+        raise ValueError(
+            f"x has shape {x.view.shape}, but w has shape {w.shape}: their last sizes must agree"
+        )
     if rows > SIZE_LIMIT:
         raise ValueError(f"x has {rows} rows, but at most {SIZE_LIMIT} are allowed")
     operands = [x, *weights]
     if bias is not None:
         bias = numbers(bias, "bias")
         if bias.view.shape not in ((n,), w.shape[:-1]):
-            raise ValueError(f"bias has shape {bias.view.shape}, but w of shape {w.shape} needs {w.shape[:-1]}")
+            raise ValueError(
+                f"bias has shape {bias.view.shape}, but w of shape {w.shape} needs {w.shape[:-1]}"
+            )
         operands.append(bias)
     if device is None and x.device is not None:
         for operand in operands:  # copying weights in every call would be slow without a sign of why
@@ -136,7 +140,7 @@ def _multiply(
 
     with Site(operands, device, stream, worth_a_gpu=is_large) as site:
         result = site.result((*leading, n), dtype, out)
-        rows_of = groups and groups.view
+        rows_of: Any = groups and groups.view
         if groups and (groups.device is None or not site.on_gpu):
             rows_of = host_offsets(site.on_host(groups.view), groups.name, rows)
         if site.on_gpu:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.elements import RANDOM_BITS
-from numbafp4.blocking import check_integer
+from numbafp4.blocking import check_flag, check_integer
+from numbafp4.formats import ElementFormat
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.site import Operand, Site
 
@@ -39,10 +40,11 @@ class RoundingRequest:
         return Rounding(self.mode, seed - (seed >> 63 << 64), self.offset)
 
 
-def check_rounding(mode: Any, seed: Any, offset: Any, random_bits: Any, shape: tuple[int, ...]) -> RoundingRequest:
+def check_rounding(
+    mode: Any, seed: Any, offset: Any, random_bits: Any, shape: tuple[int, ...]
+) -> RoundingRequest:
     """`shape` is that of the codes."""
-    if not isinstance(mode, str) or mode not in RANDOM_BITS:
-        raise ValueError(f"rounding must be one of {', '.join(map(repr, RANDOM_BITS))}, not {mode!r}")
+    _check_mode(mode)
     if seed is not None and not 0 <= (seed := check_integer(seed, "seed")) < 1 << 64:
         raise ValueError(f"seed is {seed}, but it must be from 0 to 2**64 - 1")
     if not 0 <= (offset := check_integer(offset, "offset")) < _POSITION_LIMIT:
@@ -59,5 +61,22 @@ def check_rounding(mode: Any, seed: Any, offset: Any, random_bits: Any, shape: t
     if bits.view.dtype.newbyteorder("=") != dtype:
         raise TypeError(f"random_bits has dtype {bits.view.dtype}, but rounding={mode!r} takes {dtype}")
     if bits.view.shape != shape:
-        raise ValueError(f"random_bits has shape {bits.view.shape}, but it must be that of the codes, {shape}")
+        raise ValueError(
+            f"random_bits has shape {bits.view.shape}, but it must be that of the codes, {shape}"
+        )
     return RoundingRequest(mode, None, 0, bits)
+
+
+def check_element_rounding(element: ElementFormat, mode: Any, saturate: Any) -> bool:
+    """Returns `saturate`."""
+    _check_mode(mode)
+    if not element.signed and mode != "nearest":
+        raise ValueError(f"{element.name} takes only rounding='nearest', not {mode!r}")
+    if not check_flag(saturate, "saturate") and RANDOM_BITS[mode]:
+        raise ValueError(f"rounding={mode!r} needs saturate=True")
+    return bool(saturate)
+
+
+def _check_mode(mode: Any) -> None:
+    if not isinstance(mode, str) or mode not in RANDOM_BITS:
+        raise ValueError(f"rounding must be one of {', '.join(map(repr, RANDOM_BITS))}, not {mode!r}")

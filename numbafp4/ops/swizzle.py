@@ -10,7 +10,9 @@ from numbafp4.ops.backends import kernels
 from numbafp4.runtime.site import Operand, Site
 
 
-def swizzle_scales(scales: Any, layout: str, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
+def swizzle_scales(
+    scales: Any, layout: str, *, out: Any = None, device: Any = None, stream: Any = None
+) -> Any:
     """One-byte scales `[..., rows, columns]` in another library's order, padded with zeros.
 
     Args:
@@ -34,11 +36,15 @@ def unswizzle_scales(
 ) -> Any:
     """The inverse of `swizzle_scales`, given the `shape` of the scales."""
     source, order = _one_byte_items(data, "data"), _layout(layout)
-    sizes = tuple(check_integer(size, "each size in shape") for size in (shape if np.iterable(shape) else [shape]))
+    sizes = tuple(
+        check_integer(size, "each size in shape") for size in (shape if np.iterable(shape) else [shape])
+    )
     if len(sizes) < 2 or min(sizes) < 0:
         raise ValueError(f"shape is {shape!r}, but it must be that of the scales: (..., rows, columns)")
     if source.view.shape != (expected := (*sizes[:-2], *order.shape(*sizes[-2:]))):
-        raise ValueError(f"data has shape {source.view.shape}, but {layout!r} scales of shape {sizes} have {expected}")
+        raise ValueError(
+            f"data has shape {source.view.shape}, but {layout!r} scales of shape {sizes} have {expected}"
+        )
     with Site([source], device, stream) as site:
         result = site.result(sizes, source.view.dtype, out)
         _rearrange(site, result.view, site.fetch(source.view), order, to_swizzled=False)
@@ -54,13 +60,15 @@ def _layout(name: Any) -> Layout:
 def _one_byte_items(array: Any, name: str) -> Operand:
     operand = Operand(array, name)
     if operand.view.dtype.name not in ("uint8", "float8_e8m0fnu", "float8_e4m3fn"):
-        raise TypeError(f"{name} has dtype {operand.view.dtype}, but it must hold one-byte scales, such as uint8")
+        raise TypeError(
+            f"{name} has dtype {operand.view.dtype}, but it must hold one-byte scales, such as uint8"
+        )
     return operand
 
 
 def _rearrange(site: Site, plain: Any, swizzled: Any, layout: Layout, to_swizzled: bool) -> None:
     if site.on_gpu:
-        kernels("swizzle").rearrange(site.queue, plain, swizzled, layout, to_swizzled)
+        kernels("portable.swizzle").rearrange(site.queue, plain, swizzled, layout, to_swizzled)
     elif plain.size:
         *leading, rows, columns = plain.shape
         flat = swizzled.view(np.uint8).reshape(*leading, -1)

@@ -57,9 +57,13 @@ def check_weights(w: Any, name: str) -> list[Operand]:
             f"{name} must be a QuantizedArray or PreparedWeights, not {type(w).__name__}: call quantize first"
         )
     if w.ndim not in (2, 3) or (w.ndim == 3 and not len(w)):
-        raise ValueError(f"{name} has shape {w.shape}, but weights are [N, K], or [E, N, K] with E at least 1")
+        raise ValueError(
+            f"{name} has shape {w.shape}, but weights are [N, K], or [E, N, K] with E at least 1"
+        )
     if w.axis != w.ndim - 1:
-        raise ValueError(f"{name} is blocked along axis {w.axis}, but weights must be blocked along K, the last")
+        raise ValueError(
+            f"{name} is blocked along axis {w.axis}, but weights must be blocked along K, the last"
+        )
     if (w.format, w.block, w.hadamard) != (MXFP4, MXFP4.block, False):
         raise ValueError(
             f"{name} is {w.format.name} with block={w.block!r} and hadamard={w.hadamard}, "

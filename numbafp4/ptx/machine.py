@@ -9,6 +9,9 @@ import numpy as np
 class Thread(Protocol):
     """One modelled GPU thread."""
 
+    index: int
+    block: int
+    blocks: int
     lane: int
 
     def exchange(self, value: Any) -> list[Any]:

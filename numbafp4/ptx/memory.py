@@ -69,6 +69,13 @@ def load_integer(dtype: np.dtype) -> Callable[[Int], Int]:
     return load
 
 
+@instruction("red.global.max.s32 [$0], $1;", takes=(B64, B32))
+def raise_to(address: Int, value: Int) -> None:
+    """Atomically keep the larger of a global word and `value`."""
+    word = _items("global", address, np.int32)
+    word[0] = max(word[0], value)
+
+
 @functools.cache
 def store_if_less(size: int) -> Callable[[Int, Int, Int, Int], None]:
     """`store(address, value, a, b)`: the low `size` bytes of a word to global memory, if `a < b`.

@@ -40,6 +40,17 @@ def multiply_by_half(half: int) -> Callable[[Int, Int], Int]:
     return multiply_bf16x2
 
 
+@instruction(
+    "{ .reg .b16 h<2>; mov.b32 {h0, h1}, $2; cvt.f32.f16 $0, h0; cvt.f32.f16 $1, h1; }",
+    takes=(B32,),
+    gives=F32 * 2,
+    pure=True,
+)
+def unpack_f16x2(word: Int) -> tuple[Float, Float]:
+    low, high = halves(word, FLOAT16).astype(np.float32)
+    return low, high
+
+
 @instruction("cvt.rn.bf16x2.f32 $0, $2, $1;", takes=(F32, F32), gives=B32, pure=True)
 def pack_bf16x2(low: Float, high: Float) -> Int:
     return word_of(np.array([low, high], np.float32), BFLOAT16)

@@ -1,8 +1,18 @@
-"""Exchanges among the 32 lanes of a warp, all of which must take part, and barriers among warps."""
+"""Where a thread is, exchanges in which all 32 lanes of a warp take part, and barriers among warps."""
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.ptx.assembly import B32, instruction
 from numbafp4.ptx.machine import current_thread
+
+
+@instruction("mov.u32 $0, %tid.x;", gives=B32, pure=True)
+def thread_index() -> Int:
+    return i32(current_thread.get().index)
+
+
+@instruction("mov.u32 $0, %ctaid.x;", gives=B32, pure=True)
+def block_index() -> Int:
+    return i32(current_thread.get().block)
 
 
 @instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", takes=(B32, B32), gives=B32)
@@ -15,6 +25,18 @@ def from_lower_lane(value: Int, distance: Int) -> Int:
     """Lanes that have no such neighbour keep their own value."""
     thread = current_thread.get()
     return i32(thread.exchange(value)[thread.lane - distance if thread.lane >= distance else thread.lane])
+
+
+@instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", takes=(B32, B32), gives=B32)
+def from_partner_lane(value: Int, flipped: Int) -> Int:
+    """From the lane whose number differs in the bits of `flipped`."""
+    thread = current_thread.get()
+    return i32(thread.exchange(value)[thread.lane ^ flipped])
+
+
+@instruction("redux.sync.max.s32 $0, $1, -1;", takes=(B32,), gives=B32)
+def warp_maximum(value: Int) -> Int:
+    return i32(max(current_thread.get().exchange(int(value))))
 
 
 @instruction("redux.sync.add.s32 $0, $1, -1;", takes=(B32,), gives=B32)

@@ -23,6 +23,9 @@ def pointer_to(dtype: Any) -> Pointer:
     return Pointer(stored_as(np.dtype(dtype)))
 
 
+# A Pointer, or the dtype of an integer.
+Parameter = Any
+
 ADDRESS = Pointer()
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
@@ -33,9 +36,11 @@ class Kernel:
 
     name: str
     function: Callable[..., None]
-    parameters: tuple[Pointer | np.dtype, ...]
+    parameters: tuple[Parameter, ...]
     threads: int
     shared_bytes: int = 0
+    # Blocks that should fit a multiprocessor at once, which limits the registers that ptxas takes.
+    resident_blocks: int = 1
     takes_tensor_map: bool = False
     # Starts while the kernel before it drains, and so must call `wait_for_earlier_kernels`.
     overlaps: bool = False

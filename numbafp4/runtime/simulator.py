@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import types
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,13 @@ class SimulatorQueue(Queue):
 
 
 def _quietly(function: Any) -> Any:
-    """A GPU overflows without a word. The kernel's module is kept, since the simulator patches `cuda` in it."""
+    """A GPU overflows without a word. The kernel keeps its module, in which the simulator patches `cuda`."""
 
     def run(*values: Any, function: Any = function, errstate: Any = np.errstate) -> None:
         with errstate(all="ignore"):
             function(*values)
 
-    quiet = type(run)(run.__code__, function.__globals__)
+    quiet = types.FunctionType(run.__code__, function.__globals__)
     quiet.__kwdefaults__ = run.__kwdefaults__
     return quiet
 

@@ -42,7 +42,7 @@ class Site:
                 self._synchronised |= operand.library.is_immutable
                 if operand.device != resident.device:
                     raise on_two_devices(resident, operand)
-        gpu = resident and resident.device
+        gpu = resident.device if resident else None
         if device is not None:
             chosen = parse_device(device, nearby=gpu)
             if resident and chosen not in (None, gpu):

@@ -28,7 +28,9 @@ class Toolchain:
 
     @functools.cached_property
     def identity(self) -> str:
-        stamps = [(str(tool), tool.stat().st_size, tool.stat().st_mtime_ns) for tool in (self.nvvm, self.ptxas)]
+        stamps = [
+            (str(tool), tool.stat().st_size, tool.stat().st_mtime_ns) for tool in (self.nvvm, self.ptxas)
+        ]
         return f"numba-cuda {compat.numba_cuda_version()} {stamps}"
 
     @functools.cached_property
@@ -69,7 +71,8 @@ def build(kernel: Kernel, architecture: str) -> bytes:
 
 def compile_kernel(kernel: Kernel, architecture: str) -> str:
     types = [_numba_type(parameter) for parameter in kernel.parameters]
-    ptx = compat.compile_ptx(kernel.function, types, compute_capability(architecture), kernel.threads)
+    bounds = (kernel.threads, kernel.resident_blocks)
+    ptx = compat.compile_ptx(kernel.function, types, compute_capability(architecture), bounds)
     check_architecture(ptx, architecture)
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
     ptx = ptx.replace(mangled, ENTRY)

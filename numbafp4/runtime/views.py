@@ -26,7 +26,9 @@ class DeviceArray:
 
     def _is_dense(self, strides: tuple[int, ...]) -> bool:
         dense = contiguous_strides(self.shape, self.dtype.itemsize)
-        return not self.nbytes or all(n == 1 or a == b for n, a, b in zip(self.shape, strides, dense, strict=True))
+        return not self.nbytes or all(
+            n == 1 or a == b for n, a, b in zip(self.shape, strides, dense, strict=True)
+        )
 
     @property
     def ndim(self) -> int:

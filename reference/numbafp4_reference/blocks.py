@@ -85,7 +85,7 @@ def quantize(
         else:
             scales, scaling, published = recipes.nv(largest, overall, element, recipe or "te")
         global_scale = published[..., 0, 0, 0]
-    scales = np.where(finite, scales, {"mx": 0xFF, "nv": 0x7F, "fp8": F("nan")}[family])[..., 0]
+    scales = np.where(finite, scales, {"mx": 0xFF, "nv": 0x7F, "fp8": np.nan}[family])[..., 0]
     if family != "fp8":
         scales = np.repeat(scales, height, axis=-2)[..., : matrices.shape[-2], :]
 
@@ -108,7 +108,9 @@ def dequantize(q: Any) -> np.ndarray:
     if family == "mx":
         multipliers = decode(scales, "e8m0")
     elif family == "nv":
-        multipliers = _saturating(np.multiply, decode(scales, "e4m3"), np.asarray(q.global_scale)[..., None, None])
+        multipliers = _saturating(
+            np.multiply, decode(scales, "e4m3"), np.asarray(q.global_scale)[..., None, None]
+        )
     else:
         multipliers = scales
     multipliers = _spread(multipliers, height if family == "fp8" else 1, width, values.shape)

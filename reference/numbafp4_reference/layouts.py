@@ -10,7 +10,9 @@ def pack(codes: np.ndarray, format: str) -> np.ndarray:
     width = bits(format)
     padded = _pad(np.asarray(codes, np.uint8), {4: 2, 6: 4, 8: 1}[width])
     stream = np.unpackbits(padded[..., None], axis=-1, count=width, bitorder="little")
-    return np.packbits(stream.reshape(*padded.shape[:-1], padded.shape[-1] * width), axis=-1, bitorder="little")
+    return np.packbits(
+        stream.reshape(*padded.shape[:-1], padded.shape[-1] * width), axis=-1, bitorder="little"
+    )
 
 
 def unpack(data: np.ndarray, format: str, length: int) -> np.ndarray:

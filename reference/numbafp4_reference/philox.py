@@ -23,5 +23,7 @@ def random_bits(shape: tuple[int, ...], rounding: str, seed: int, offset: int = 
     lanes = 16 // dtype.itemsize
     positions = offset + np.arange(math.prod(shape), dtype=np.int64)
     counters, zeros = positions // lanes, np.zeros_like(positions)
-    words = philox(np.stack([counters & _WORD, counters >> 32, zeros, zeros], axis=-1), (seed & _WORD, seed >> 32))
+    words = philox(
+        np.stack([counters & _WORD, counters >> 32, zeros, zeros], axis=-1), (seed & _WORD, seed >> 32)
+    )
     return words.view(dtype)[np.arange(len(positions)), positions % lanes].reshape(shape)

@@ -7,7 +7,9 @@ import numpy as np
 
 
 @np.errstate(all="ignore")
-def linear(x: Any, weights: np.ndarray, bias: Any = None, *, compute_dtype: Any = ml_dtypes.bfloat16) -> np.ndarray:
+def linear(
+    x: Any, weights: np.ndarray, bias: Any = None, *, compute_dtype: Any = ml_dtypes.bfloat16
+) -> np.ndarray:
     rounded = np.asarray(x).astype(np.float32).astype(compute_dtype).astype(np.float64)
     product = rounded @ weights.astype(np.float64).T
     return product if bias is None else product + np.asarray(bias).astype(np.float32)

@@ -35,14 +35,18 @@ def fp8(amax: np.ndarray, element: str) -> tuple[np.ndarray, Scaling]:
     return scale, lambda x: x / scale
 
 
-def nv(amax: np.ndarray, matrix_amax: np.ndarray, element: str, recipe: str) -> tuple[np.ndarray, Scaling, np.ndarray]:
+def nv(
+    amax: np.ndarray, matrix_amax: np.ndarray, element: str, recipe: str
+) -> tuple[np.ndarray, Scaling, np.ndarray]:
     """Also the published global scale."""
     top = F(largest(element))
     full = top * F(448)
     if recipe in ("te", "rceil"):
         up = np.where(matrix_amax == 0, F(1), np.minimum(full / matrix_amax, FLT_MAX))
         exact = amax * (up * (F(1) / top))
-        code = _e4m3(exact) if recipe == "te" else np.searchsorted(values("e4m3")[:0x7E], exact).astype(np.uint8)
+        code = (
+            _e4m3(exact) if recipe == "te" else np.searchsorted(values("e4m3")[:0x7E], exact).astype(np.uint8)
+        )
         return code, te_scaling(code, up), F(1) / up
     if recipe == "compressed-tensors":
         up = _one_unless_finite(full * (F(1) / matrix_amax))
@@ -61,7 +65,9 @@ def nv(amax: np.ndarray, matrix_amax: np.ndarray, element: str, recipe: str) -> 
     raise ValueError(f"unknown recipe {recipe!r}")
 
 
-def four_over_six(blocks: np.ndarray, amax: np.ndarray, matrix_amax: np.ndarray) -> tuple[np.ndarray, Scaling, np.ndarray]:
+def four_over_six(
+    blocks: np.ndarray, amax: np.ndarray, matrix_amax: np.ndarray
+) -> tuple[np.ndarray, Scaling, np.ndarray]:
     """`blocks` has each block's values along its last axis, in C order."""
     up = _one_unless_finite(F(1536) / matrix_amax)
     to_six = amax / F(6) * up

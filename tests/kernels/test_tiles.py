@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import numbafp4 as nf
-from numbafp4.kernels import gemm, portable
+from numbafp4.kernels import gemm
 from numbafp4.kernels.hopper import tile as hopper
+from numbafp4.kernels.portable import gemm as portable
 from tests.support import (
     BFLOAT16,
     assert_close_product,
@@ -18,7 +19,10 @@ from tests.support import (
 )
 
 TILES = [
-    *[pytest.param(tile, marks=pytest.mark.hopper, id=f"hopper-{tile.tokens}") for tile in hopper.TILES],
+    *[
+        pytest.param(tile, marks=pytest.mark.hopper, id=f"hopper-{tile.strips}x{tile.tokens}")
+        for tile in hopper.TILES
+    ],
     *[pytest.param(tile, marks=pytest.mark.gpu, id=f"portable-{tile.rows}") for tile in portable.TILES],
 ]
 
@@ -28,7 +32,9 @@ def multiply(tile, x, q, counts, bias=None, dtype=np.float32):
     offsets = on_gpu(np.cumsum([0, *counts]).astype(np.int32))
     with gemm.forced(tile):
         bias = None if bias is None else on_gpu(bias)
-        return nf.grouped_gemm(on_gpu(x), nf.prepare(q, device="cuda"), offsets=offsets, bias=bias, dtype=dtype, out=out)
+        return nf.grouped_gemm(
+            on_gpu(x), nf.prepare(q, device="cuda"), offsets=offsets, bias=bias, dtype=dtype, out=out
+        )
 
 
 @pytest.mark.parametrize("tile", TILES)
@@ -62,7 +68,11 @@ def test_random_inputs_give_the_same_bits_every_time(tile):
 @pytest.mark.parametrize("tile", TILES)
 def test_odd_n_in_float16(tile):
     rng = np.random.default_rng(3)
-    q, x, bias = random_weights(rng, (2, 67, 40)), small_integers(rng, (30, 40)), small_integers(rng, (2, 67), "f2")
+    q, x, bias = (
+        random_weights(rng, (2, 67, 40)),
+        small_integers(rng, (30, 40)),
+        small_integers(rng, (2, 67), "f2"),
+    )
     assert_exact_product(multiply(tile, x, q, [11, 19], bias, np.float16), x, q, [11, 19], bias)
 
 

@@ -22,14 +22,16 @@ from tests.support import (
 INTEGER_DTYPES = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 @pytest.mark.parametrize(
     ("counts", "n", "k"),
-    [([1], 1, 1), ([0, 3, 0], 5, 33), ([2, 5], 64, 64), ([3, 0, 1], 65, 63), ([7], 3, 131), ([0, 0, 2], 130, 8)],
+    [
+        ([1], 1, 1),
+        ([0, 3, 0], 5, 33),
+        ([2, 5], 64, 64),
+        ([3, 0, 1], 65, 63),
+        ([7], 3, 131),
+        ([0, 0, 2], 130, 8),
+    ],
 )
 def test_small_integers_are_exact(device, rng, counts, n, k):
     q, x = random_weights(rng, (len(counts), n, k)), small_integers(rng, (sum(counts), k))
@@ -58,7 +60,9 @@ def test_random_inputs_are_within_the_bound(device, rng, dtype, compute_dtype):
     counts, n, k = ([2, 1], 6, 70) if SIMULATED else ([40, 0, 17], 100, 500)
     q = nf.quantize(rng.standard_normal((len(counts), n, k)), "mxfp4")
     x, bias = rng.standard_normal((sum(counts), k)), rng.standard_normal((len(counts), n))
-    y = nf.grouped_gemm(x, q, counts=counts, bias=bias, dtype=dtype, compute_dtype=compute_dtype, device=device)
+    y = nf.grouped_gemm(
+        x, q, counts=counts, bias=bias, dtype=dtype, compute_dtype=compute_dtype, device=device
+    )
     assert y.dtype == dtype
     assert_close_product(y, x, q, counts, bias, compute_dtype)
 
@@ -125,7 +129,9 @@ def test_all_ones_with_k_2880(device):
 def test_empty_sizes(device, rng, rows, n, k):
     q, x, bias = random_weights(rng, (2, n, k)), small_integers(rng, (rows, k)), small_integers(rng, (2, n))
     for w in (q, nf.prepare(q, device=device)):
-        assert_exact_product(nf.grouped_gemm(x, w, counts=[0, rows], bias=bias, device=device), x, q, [0, rows], bias)
+        assert_exact_product(
+            nf.grouped_gemm(x, w, counts=[0, rows], bias=bias, device=device), x, q, [0, rows], bias
+        )
 
 
 @pytest.mark.parametrize("experts", [33, 1024, 3000])
@@ -139,12 +145,20 @@ def test_many_experts(fast_device, rng, experts):
 def test_linear_keeps_the_leading_axes(device, rng, leading):
     q, x, bias = random_weights(rng, (5, 24)), small_integers(rng, (*leading, 24), np.float32), np.arange(5)
     expected = reference.linear(x, reference.dequantize(q), bias)
-    np.testing.assert_array_equal(nf.linear(x, q, bias, device=device), expected.astype(np.float32), strict=True)
+    np.testing.assert_array_equal(
+        nf.linear(x, q, bias, device=device), expected.astype(np.float32), strict=True
+    )
 
 
 def test_one_bias_serves_all_experts(device, rng):
-    q, x, bias = random_weights(rng, (2, 5, 8)), small_integers(rng, (3, 8), np.float32), np.arange(5, dtype="f2")
-    assert_exact_product(nf.grouped_gemm(x, q, offsets=[0, 1, 3], bias=bias, device=device), x, q, [1, 2], bias)
+    q, x, bias = (
+        random_weights(rng, (2, 5, 8)),
+        small_integers(rng, (3, 8), np.float32),
+        np.arange(5, dtype="f2"),
+    )
+    assert_exact_product(
+        nf.grouped_gemm(x, q, offsets=[0, 1, 3], bias=bias, device=device), x, q, [1, 2], bias
+    )
 
 
 def test_strided_host_operands(device, rng):
@@ -234,7 +248,9 @@ def test_weights_past_two_to_the_31(fast_device):
     data, scales = np.zeros((experts, n, k // 2), np.uint8), np.full((experts, n, k // 32), 127, np.uint8)
     data[-1, -1, -1] = 0x75
     x = np.ones((2, k), np.float32)
-    y = nf.grouped_gemm(x, nf.QuantizedArray("mxfp4", data, scales), counts=[1] + [0] * 15 + [1], device=fast_device)
+    y = nf.grouped_gemm(
+        x, nf.QuantizedArray("mxfp4", data, scales), counts=[1] + [0] * 15 + [1], device=fast_device
+    )
     assert data.size > 2**31
     assert y[1, -1] == 9
     assert np.count_nonzero(y) == 1

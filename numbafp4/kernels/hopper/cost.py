@@ -38,9 +38,15 @@ def cycles(tile: HopperTile, rows: int, experts: int, n: int, k: int, multiproce
     strips, slabs = strips_of(n), slabs_of(k)
     # A token's experts differ, so a few rows mean as many experts.
     busy = min(rows, 1.05 * experts * (1 - (1 - 1 / experts) ** rows), experts)
-    sizes = [(rows, 1.0)] if experts == 1 else [(max(rows / busy * size, 1), busy * share) for size, share in _SIZES]
+    sizes = (
+        [(rows, 1.0)]
+        if experts == 1
+        else [(max(rows / busy * size, 1), busy * share) for size, share in _SIZES]
+    )
     # Bands of each height: how many, and how many rows they have.
-    bands = [(count * math.ceil(size / tile.tokens), size / math.ceil(size / tile.tokens)) for size, count in sizes]
+    bands = [
+        (count * math.ceil(size / tile.tokens), size / math.ceil(size / tile.tokens)) for size, count in sizes
+    ]
     total = sum(count for count, _ in bands)
 
     def tile_cycles(own_strips: int) -> float:

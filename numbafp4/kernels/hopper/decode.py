@@ -54,4 +54,6 @@ def block_decoder(block: int, large_scales: bool) -> Callable[[Any, Int], tuple]
 @inline
 def _two_factors(stored: Int) -> tuple[Int, Int]:
     large = stored < SCALE_OFFSET
-    return i32(select(large, 254, stored) * _BOTH_HALVES), i32(select(large, stored + 128, 127) * _BOTH_HALVES)
+    return i32(select(large, 254, stored) * _BOTH_HALVES), i32(
+        select(large, stored + 128, 127) * _BOTH_HALVES
+    )

@@ -10,9 +10,9 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, from_bfloat16
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum
 from numbafp4.compat import inline
 from numbafp4.kernels.slabs import STRIP
-from numbafp4.kernels.unroll import for_each_group
 from numbafp4.ptx.memory import load_integer, store_if_less
 from numbafp4.ptx.packed import pack_bf16x2, pack_f16x2
+from numbafp4.unroll import for_each_group
 
 # The kernel reads a bias in any of these, told apart by position.
 BIAS_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
@@ -59,7 +59,10 @@ def aim(dtype: np.dtype) -> Callable[..., Target]:
 
     @inline
     def target_of(output: Any, work: Any, rows: Int, role: Any) -> Target:
-        channel, token = i32((work.strip + role.strip) * STRIP + (role.thread >> 2) * 2), 2 * (role.thread & 3)
+        channel, token = (
+            i32((work.strip + role.strip) * STRIP + (role.thread >> 2) * 2),
+            2 * (role.thread & 3),
+        )
         return Target(
             output.address + ((work.row + token) * output.n + channel) * size,
             output.n * size,

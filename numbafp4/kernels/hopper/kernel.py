@@ -10,6 +10,7 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import import_cuda, inline
 from numbafp4.kernels import convert
+from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper import epilogue
 from numbafp4.kernels.hopper.epilogue import BIAS_DTYPES, OUT_DTYPES, Output
 from numbafp4.kernels.hopper.mainloop import Role, idle_loop, mainloop
@@ -45,7 +46,9 @@ def _register_handover(tile: HopperTile) -> tuple[Callable[[], None], Callable[[
     if tile.tokens // 2 + _WORKING_REGISTERS <= even_share:
         return _keep_registers, _keep_registers
     for_consumers = (even_share * (tile.consumers + 1) - _WORKING_REGISTERS) // tile.consumers // 8 * 8
-    return asynchronous.set_registers("dec", _WORKING_REGISTERS), asynchronous.set_registers("inc", for_consumers)
+    return asynchronous.set_registers("dec", _WORKING_REGISTERS), asynchronous.set_registers(
+        "inc", for_consumers
+    )
 
 
 @functools.cache
@@ -125,7 +128,7 @@ def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
                 producer(sources, Groups(groups, group_item, has_counts, experts, rows), i32(thread & 31))
         else:
             take_registers()
-            team = i32(np.uint32(warpgroup) // np.uint32(most_strips)) if has_teams else i32(0)
+            team = quotient(warpgroup, most_strips) if has_teams else i32(0)
             role = Role(i32(warpgroup - team * most_strips), team, i32(thread & 127))
             consumer(weights, Output(out, n, bias, bias_dtype, bias_pitch), slabs, role)
 

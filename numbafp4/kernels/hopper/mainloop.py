@@ -8,15 +8,16 @@ import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import inline
+from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.decode import block_decoder, load_slab
 from numbafp4.kernels.hopper.pipeline import Position, ring_for
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.slabs import SLAB_BYTES
-from numbafp4.kernels.unroll import fold
 from numbafp4.ptx import wgmma
 from numbafp4.ptx.assembly import F32
 from numbafp4.ptx.asynchronous import barrier_arrive_if, barrier_wait
 from numbafp4.ptx.warp import sync_warp
+from numbafp4.unroll import fold
 
 
 class Role(NamedTuple):
@@ -59,7 +60,7 @@ def mainloop(tile: HopperTile, large_scales: bool) -> Callable[..., tuple[tuple,
 
     @inline
     def run(role: Any, rows: Int, slabs: Int, position: Position) -> tuple[tuple, Position]:
-        sums, width = pin(zeros), i32(np.uint32(rows - 1) // np.uint32(step))
+        sums, width = pin(zeros), quotient(rows - 1, step)
         while True:
             stage, phase = position
             barrier_wait(full(stage), phase)

@@ -1,7 +1,7 @@
 """The ring of stages in shared memory, and the producer's side of it.
 
-A stage is known by its address, and a *position* is `(stage, phase)`. A stage's `full` barrier completes when its copies have landed, and
-its `empty` barrier when every consumer warp has finished with it.
+A stage is known by its address, and a *position* is `(stage, phase)`. A stage's `full` barrier completes
+when its copies have landed, and its `empty` barrier when every consumer warp has finished with it.
 """
 
 import functools
@@ -12,9 +12,9 @@ from numbafp4.arithmetic.primitives import Int, i32, minimum, select
 from numbafp4.compat import inline
 from numbafp4.kernels.hopper.tile import X_ROW_BYTES, HopperTile
 from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_BYTES, SLAB_K
-from numbafp4.kernels.unroll import fold
 from numbafp4.ptx import asynchronous as tma
 from numbafp4.ptx.memory import load_words, shared_base, store_words
+from numbafp4.unroll import fold
 
 Position = tuple[Int, Int]
 

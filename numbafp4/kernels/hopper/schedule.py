@@ -19,6 +19,7 @@ import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum
 from numbafp4.compat import inline
+from numbafp4.kernels.grid import pieces, quotient
 from numbafp4.kernels.hopper.pipeline import Work
 from numbafp4.ptx.memory import load_integer
 from numbafp4.ptx.warp import from_lane, from_lower_lane, warp_sum
@@ -98,17 +99,6 @@ def _running_sum(value: Int, lane: Int, limit: Int) -> Int:
     return value
 
 
-@inline
-def _quotient(a: Int, b: Int) -> Int:
-    """Unsigned, which is cheaper than Python's floor division."""
-    return i32(np.uint32(a) // np.uint32(b))
-
-
-@inline
-def _pieces(length: Int, size: Int) -> Int:
-    return _quotient(length + size - 1, size)
-
-
 @functools.cache
 def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., Any], Callable[..., Work]]:
     """`plan = survey(groups, strips, blocks, lane)`, then `locate(groups, strips, plan, index)`.
@@ -118,7 +108,7 @@ def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., A
 
     @inline
     def survey(groups: Any, strips: Int, blocks: Int, lane: Int) -> tuple[Survey, Tail, Int]:
-        run = _pieces(groups.experts, 32)
+        run = pieces(groups.experts, 32)
         first = minimum(lane * run, groups.experts)
         last = minimum(first + run, groups.experts)
         first_row = i32(0)
@@ -132,10 +122,10 @@ def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., A
         row, bands = first_row, i32(0)
         for expert in range(first, last):
             end = _end_row(groups, expert, row)
-            row, bands = end, i32(bands + _pieces(end - row, tokens))
-        columns = _pieces(strips, most_strips)
+            row, bands = end, i32(bands + pieces(end - row, tokens))
+        columns = pieces(strips, most_strips)
         # Offsets that overlap could count more tiles than 32 bits hold.
-        most_bands = _quotient(1 << 30, columns)
+        most_bands = quotient(1 << 30, columns)
         bands = minimum(bands, most_bands)
         through = _running_sum(bands, lane, most_bands)
         total = from_lane(through, 31)
@@ -143,13 +133,13 @@ def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., A
 
     @inline
     def plan_tail(bands: Int, strips: Int, blocks: Int) -> Tail:
-        columns = _pieces(strips, most_strips)
-        index = i32(_quotient(bands * columns, blocks) * blocks)
-        band = _quotient(index, columns)
+        columns = pieces(strips, most_strips)
+        index = i32(quotient(bands * columns, blocks) * blocks)
+        band = quotient(index, columns)
         strip = i32((index - band * columns) * most_strips)
         narrowest = i32(most_strips)
         for width in range(most_strips - 1, 0, -1):
-            if _pieces(strips - strip, width) + (bands - band - 1) * _pieces(strips, width) <= blocks:
+            if pieces(strips - strip, width) + (bands - band - 1) * pieces(strips, width) <= blocks:
                 narrowest = i32(width)
         return Tail(index, band, strip, narrowest)
 
@@ -159,13 +149,13 @@ def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., A
         band, first_strip, width = i32(0), i32(0), i32(most_strips)
         if index >= tail.start:
             index, band, width = i32(index - tail.start), tail.band, tail.strips
-            in_first_band = _pieces(strips - tail.strip, width)
+            in_first_band = pieces(strips - tail.strip, width)
             if index < in_first_band:
                 first_strip = tail.strip
             else:
                 index, band = i32(index - in_first_band), i32(band + 1)
-        columns = _pieces(strips, width)
-        further = _quotient(index, columns)
+        columns = pieces(strips, width)
+        further = quotient(index, columns)
         band, strip = i32(band + further), i32(first_strip + (index - further * columns) * width)
         expert, row, rows, only_band = find_band(groups, lanes, band) if band < bands else _NO_BAND
         return Work(expert, row, rows, strip, minimum(width, strips - strip), only_band)
@@ -177,9 +167,9 @@ def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., A
         skip = i32(band - from_lane(lanes.bands_before, owner))
         while expert < groups.experts:
             count = i32(_end_row(groups, expert, row) - row)
-            bands = _pieces(count, tokens)
+            bands = pieces(count, tokens)
             if skip < bands:
-                size = _pieces(count, bands * step) * step
+                size = pieces(count, bands * step) * step
                 return expert, i32(row + skip * size), minimum(size, count - skip * size), i32(bands == 1)
             expert, row, skip = i32(expert + 1), i32(row + count), i32(skip - bands)
         return _NO_BAND

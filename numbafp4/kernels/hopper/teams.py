@@ -7,9 +7,9 @@ from typing import Any
 from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32
 from numbafp4.compat import inline
 from numbafp4.kernels.hopper.tile import HopperTile
-from numbafp4.kernels.unroll import for_each_group, map_groups
 from numbafp4.ptx.memory import load_words, shared_base, store_words
 from numbafp4.ptx.warp import sync_threads
+from numbafp4.unroll import for_each_group, map_groups
 
 _load, _store = load_words("shared", 4), store_words("shared", 4)
 _GROUP_BYTES = 128 * 16
@@ -23,7 +23,10 @@ def gather_sums(tile: HopperTile) -> Callable[[tuple, Any], tuple]:
 
     @inline
     def put(group: Int, sums: Any, address: Int) -> None:
-        _store(address + group * _GROUP_BYTES, (bits_of(sums[0]), bits_of(sums[1]), bits_of(sums[2]), bits_of(sums[3])))
+        _store(
+            address + group * _GROUP_BYTES,
+            (bits_of(sums[0]), bits_of(sums[1]), bits_of(sums[2]), bits_of(sums[3])),
+        )
 
     @inline
     def take(group: Int, sums: Any, address: Int) -> tuple:

@@ -22,6 +22,8 @@ class HopperTile:
     stages: int  # just enough to cover memory's latency: with more, some blocks starve the others
     teams: int = 1  # warpgroups that share each strip, splitting K
 
+    family = "the Hopper kernel (TMA and wgmma)"
+
     @property
     def widths(self) -> range:
         return range(self.step, self.tokens + 1, self.step)

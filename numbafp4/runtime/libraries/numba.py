@@ -24,7 +24,9 @@ class Numba(Library):
         return DeviceArray(pointer, tuple(array.shape), array.dtype, device, array, tuple(array.strides))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, queue: Queue) -> Any:
-        return cuda.device_array(shape, dtype, stream=cuda.external_stream(queue.stream) if queue.stream else 0)
+        return cuda.device_array(
+            shape, dtype, stream=cuda.external_stream(queue.stream) if queue.stream else 0
+        )
 
     def current_stream(self, array: Any, device: int) -> int:
         return parse_stream(getattr(array, "stream", None) or 0)

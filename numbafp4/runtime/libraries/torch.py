@@ -44,7 +44,9 @@ class PyTorch(Library):
         dtype = _numpy_dtype(array.dtype)
         if array.is_cuda:
             strides = None if array.is_contiguous() else tuple(s * dtype.itemsize for s in array.stride())
-            return DeviceArray(array.data_ptr(), tuple(array.shape), dtype, array.get_device(), array, strides)
+            return DeviceArray(
+                array.data_ptr(), tuple(array.shape), dtype, array.get_device(), array, strides
+            )
         if not array.is_cpu:
             raise ValueError(f"{name} is on the device {str(array.device)!r}; it must be on 'cpu' or 'cuda'")
         return array.detach().view(_SAME_SIZE[dtype.itemsize]).numpy().view(dtype)

@@ -22,6 +22,27 @@ def map_groups(step: Callable[..., tuple], size: int, groups: int) -> Callable[[
 
 
 @functools.cache
+def map_values(step: Callable[[Any, Any], Any], count: int) -> Callable[[tuple, Any], tuple]:
+    """`run(values, context)` returns `step(value, context)` for each of `count` values."""
+    calls = [f"step(values[{i}], context)," for i in range(count)]
+    return _define("values, context", [f"return ({' '.join(calls)})"], step=step)
+
+
+@functools.cache
+def reduce_values(step: Callable[[Any, Any], Any], count: int) -> Callable[[Any, tuple], Any]:
+    """`run(state, values)` sets `state = step(state, value)` for each of `count` values."""
+    calls = [f"state = step(state, values[{i}])" for i in range(count)]
+    return _define("state, values", [*calls, "return state"], step=step)
+
+
+@functools.cache
+def collect(step: Callable[..., tuple], count: int) -> Callable[[Any], tuple]:
+    """`run(context)` joins the tuples that `step(i, context)` returns for each `i` below `count`."""
+    calls = [f"step({i}, context)" for i in range(count)]
+    return _define("context", ["return " + " + ".join(calls)], step=step)
+
+
+@functools.cache
 def fold(step: Callable[..., Any], count: int) -> Callable[[Any, Any], Any]:
     """`run(state, context)` sets `state = step(i, state, context)` for each `i` below `count`."""
     calls = [f"state = step({i}, state, context)" for i in range(count)]

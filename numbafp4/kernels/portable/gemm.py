@@ -1,4 +1,4 @@
-"""A tiled grouped GEMM in plain Numba, with no inline PTX: for any GPU, and for the simulator.
+"""A tiled grouped GEMM.
 
 Blocks take tiles in turn as they walk the experts. For each slab along K a block decodes weights
 and copies activations into shared memory as float32, and each thread sums a patch of the tile.
@@ -11,8 +11,8 @@ import numpy as np
 
 from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32, reader, writer
-from numbafp4.arithmetic.primitives import Float, add, i32, multiply
-from numbafp4.compat import import_cuda, inline
+from numbafp4.arithmetic.primitives import Float, Int, add, i32, multiply
+from numbafp4.compat import SIMULATED, import_cuda, inline
 from numbafp4.formats import E2M1, E8M0
 from numbafp4.kernels import slabs
 from numbafp4.kernels.convert import contiguous
@@ -27,6 +27,8 @@ _decode_code, _decode_scale = decoder(E2M1), decoder(E8M0)
 _NO_GROUPS, _OFFSETS, _COUNTS = range(3)
 # An odd pitch keeps the threads of a warp on different banks.
 _PITCH = SLAB_K + 1
+# The simulator's threads race to create a shared array, and agree on it only when they ask again.
+_SHARED_REQUESTS = 2 if SIMULATED else 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class PortableTile:
     rows: int
     row_threads: int
     channel_threads: int
+
+    family = "the portable kernel"
 
 
 TILES = (PortableTile(8, 8, 32), PortableTile(64, 16, 16))
@@ -63,7 +67,7 @@ def _decode_word(words: Items, slab: int, index: int, decoded: Items) -> None:
 
 
 @inline
-def _clamp(value: int, low: int, high: int) -> int:
+def _clamp(value: Int, low: int, high: int) -> int:
     return min(max(value, low), high)
 
 
@@ -76,7 +80,9 @@ def gemm_kernel(tile: PortableTile, x_dtype: np.dtype, groups_dtype: np.dtype, o
     read, write = reader(x_dtype), writer(out_dtype)
 
     @inline
-    def stage_activations(x: Items, k: int, row: int, end: int, along: int, thread: int, staged: Items) -> None:
+    def stage_activations(
+        x: Items, k: int, row: int, end: int, along: int, thread: int, staged: Items
+    ) -> None:
         for index in range(thread, tile_rows * SLAB_K, threads):
             i, column = index // SLAB_K, along * SLAB_K + index % SLAB_K
             value: Float = np.float32(0)
@@ -106,13 +112,17 @@ def gemm_kernel(tile: PortableTile, x_dtype: np.dtype, groups_dtype: np.dtype, o
         n: int,
         k: int,
     ) -> None:
-        staged = cuda.shared.array(x_size, np.float32)
-        decoded = cuda.shared.array(w_size, np.float32)
+        for _ in range(_SHARED_REQUESTS):
+            staged = cuda.shared.array(x_size, np.float32)
+            decoded = cuda.shared.array(w_size, np.float32)
+            cuda.syncthreads()
         sums = cuda.local.array(patch_size, np.float32)
         thread = cuda.threadIdx.x
         strips, depth = (n + STRIP - 1) // STRIP, (k + SLAB_K - 1) // SLAB_K
         end = _clamp(np.int64(groups[0]), 0, rows) if grouping == _OFFSETS else 0
-        index = np.int64(cuda.blockIdx.x)  # this block's next tile, counted from the current expert's first
+        index: Int = np.int64(
+            cuda.blockIdx.x
+        )  # this block's next tile, counted from the current expert's first
         for expert in range(experts):
             start, end = end, rows
             if grouping == _OFFSETS:
@@ -136,7 +146,9 @@ def gemm_kernel(tile: PortableTile, x_dtype: np.dtype, groups_dtype: np.dtype, o
                     out_row = row + thread // channel_threads + i // own_channels * row_threads
                     channel = strip * STRIP + thread % channel_threads + i % own_channels * channel_threads
                     if out_row < end and channel < n:
-                        total = add(sums[i], bias[expert * bias_pitch + channel]) if bias_pitch >= 0 else sums[i]
+                        total = (
+                            add(sums[i], bias[expert * bias_pitch + channel]) if bias_pitch >= 0 else sums[i]
+                        )
                         out[out_row * n + channel] = write(total)
                 index += cuda.gridDim.x
             index -= tiles

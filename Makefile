@@ -1,0 +1,50 @@
+# Every target creates the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= auto
+# The CUDA toolchain compiles kernels with no GPU, but exists only for Linux here.
+CUDA ?= $(if $(filter Linux,$(shell uname -s)),cu12)
+
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n $(JOBS)
+comma := ,
+extras = $(if $(CUDA),$(CUDA)$(comma))$(1)
+
+.PHONY: demo test test-exhaustive test-libraries lint
+
+demo: $(VENV)/.base
+	$(BIN)/numbafp4 demo
+
+# Numba chooses its simulator at import, so those tests need a second process. Either fails if it runs nothing.
+test: $(VENV)/.test
+	$(PYTEST)
+	NUMBA_ENABLE_CUDASIM=1 $(PYTEST)
+
+# Assembles every tile and every format for every architecture.
+test-exhaustive: $(VENV)/.test
+	$(PYTEST) --exhaustive -m exhaustive
+
+# PyTorch can be installed only beside CUDA 13, so it gets an environment of its own.
+test-libraries: .venv-libraries/.libraries
+	.venv-libraries/bin/pytest -q -n $(JOBS) tests/runtime/test_libraries.py tests/kernels/test_assembly.py
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+%/bin/pip:
+	$(PYTHON) -m venv $*
+
+$(VENV)/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[$(call extras,$*)]"
+	touch $@
+
+.venv-libraries/.libraries: pyproject.toml | .venv-libraries/bin/pip
+	.venv-libraries/bin/pip install -q -e ".[$(if $(CUDA),cu13$(comma))test]" torch==2.13.0 jax
+	touch $@

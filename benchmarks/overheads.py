@@ -1,0 +1,82 @@
+"""What a GPU product costs besides its kernel: host time, the first call, and preparing weights."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import numbafp4 as nf
+from benchmarks.gemm_cases import random_weights
+from benchmarks.report import print_row, write_json
+from benchmarks.routing import Layer
+
+_FIRST_CALL = """
+import time, numpy as np, ml_dtypes
+start = time.perf_counter()
+import numbafp4 as nf
+q = nf.QuantizedArray("mxfp4", np.zeros((8, 2880, 1440), np.uint8), np.zeros((8, 2880, 90), np.uint8))
+nf.grouped_gemm(np.ones((8 * 512, 2880), ml_dtypes.bfloat16), q, counts=[512] * 8, device="cuda")
+print(time.perf_counter() - start)
+"""
+
+
+def host_microseconds() -> float:
+    """Calls are queued in bursts that the driver's queue can hold, so none waits for the GPU."""
+    w = nf.prepare(nf.QuantizedArray("mxfp4", *random_weights(Layer(32, 5760, 2880, 4))))
+    x = torch.randn(32, 2880, device="cuda").bfloat16()
+    offsets = torch.arange(33, device="cuda")
+    out, bursts = nf.grouped_gemm(x, w, offsets=offsets), []
+    for _ in range(15):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(200):
+            nf.grouped_gemm(x, w, offsets=offsets, out=out)
+        bursts.append((time.perf_counter() - start) / 200)
+    return 1e6 * statistics.median(bursts)
+
+
+def first_calls() -> dict[str, float]:
+    """From before the import to the result, in new processes. The widest tile is the slowest to compile."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-c", _FIRST_CALL]
+        environment = os.environ | {"NUMBAFP4_CACHE_DIR": cache}
+        first, second = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
+    return {"first call (s)": first, "first call of a second process (s)": second}
+
+
+def preparing() -> dict[str, float]:
+    resident = nf.QuantizedArray("mxfp4", *random_weights(Layer(128, 5760, 2880, 4)))
+    figures = {}
+    for place, q in {"GPU": resident, "host": resident.to("cpu")}.items():
+        torch.cuda.empty_cache()
+        free, start = torch.cuda.mem_get_info()[0], time.perf_counter()
+        w = nf.prepare(q, device="cuda")
+        torch.cuda.synchronize()
+        figures[f"prepare from the {place} (s)"] = time.perf_counter() - start
+        # The library's pool keeps what it used for staging, so that is counted too.
+        figures[f"GPU memory taken / packed size, from the {place}"] = (
+            free - torch.cuda.mem_get_info()[0]
+        ) / q.nbytes
+        figures["prepared size / packed size"] = w.nbytes / q.nbytes
+        del w
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("results/overheads.json"))
+    options = parser.parse_args()
+    figures = {"host time a call (us)": host_microseconds(), **preparing(), **first_calls()}
+    for name, figure in figures.items():
+        print_row(name, f"{figure:.3f}", widths=(48,))
+    write_json(options.json, {"gpu": torch.cuda.get_device_name(), **figures})
+
+
+if __name__ == "__main__":
+    main()

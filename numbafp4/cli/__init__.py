@@ -1,0 +1,25 @@
+"""The `numbafp4` command."""
+
+import sys
+
+import typer
+
+from numbafp4.cli.demo import demo
+from numbafp4.cli.info import info
+from numbafp4.cli.terminal import printable
+
+app = typer.Typer(
+    help="FP8 and FP4 quantisation and matrix products.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo)
+app.command()(info)
+
+
+def main() -> None:
+    try:
+        app(prog_name="numbafp4")
+    except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
+        sys.exit(f"error: {printable(str(error))}")

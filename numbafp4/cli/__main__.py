@@ -1,0 +1,3 @@
+from numbafp4.cli import main
+
+main()

@@ -1,0 +1,27 @@
+"""Single instructions on float32 that would take several in the typed primitives."""
+
+import numpy as np
+
+from numbafp4.arithmetic.floats import MAGNITUDE
+from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32
+from numbafp4.ptx.assembly import B32, F32, instruction
+
+_WITH_MAGNITUDE = "{{ .reg .f32 m; abs.f32 m, $2; {} $0, $1, m; }}"
+
+
+@instruction(_WITH_MAGNITUDE.format("min.f32"), takes=(F32, F32), gives=F32, pure=True)
+def clamped_magnitude(limit: Float, x: Float) -> Float:
+    """`min(limit, |x|)`, which is `limit` for NaN."""
+    return abs(x) if abs(x) < limit else np.float32(limit)
+
+
+@instruction(_WITH_MAGNITUDE.format("max.NaN.f32"), takes=(F32, F32), gives=F32, pure=True)
+def larger_magnitude(largest: Float, x: Float) -> Float:
+    """`max(largest, |x|)`, which is a positive NaN if either is NaN."""
+    return float_of(MAGNITUDE) if np.isnan(largest) or np.isnan(x) else max(largest, abs(x))
+
+
+@instruction("shf.l.wrap.b32 $0, $2, $1, 1;", takes=(B32, F32), gives=B32, pure=True)
+def append_sign(word: Int, x: Float) -> Int:
+    """`word << 1`, with the sign of `x` as its lowest bit."""
+    return i32(int(word) << 1 | int(bits_of(x) < 0))
