@@ -26,19 +26,28 @@ print(time.perf_counter() - start)
 """
 
 
-def host_microseconds() -> float:
+def host_microseconds() -> dict[str, float]:
     """Calls are queued in bursts that the driver's queue can hold, so none waits for the GPU."""
     w = nf.prepare(nf.QuantizedArray("mxfp4", *random_weights(Layer(32, 5760, 2880, 4))))
-    x = torch.randn(32, 2880, device="cuda").bfloat16()
-    offsets = torch.arange(33, device="cuda")
-    out, bursts = nf.grouped_gemm(x, w, offsets=offsets), []
-    for _ in range(15):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(200):
-            nf.grouped_gemm(x, w, offsets=offsets, out=out)
-        bursts.append((time.perf_counter() - start) / 200)
-    return 1e6 * statistics.median(bursts)
+    pool, offsets = torch.randn(4000, 2880, device="cuda").bfloat16(), torch.arange(33, device="cuda")
+    out = torch.empty(len(pool), 5760, dtype=pool.dtype, device="cuda")
+    nf.grouped_gemm(pool[:32], w, offsets=offsets, out=out[:32])
+    batches = {
+        "": [pool[:32]] * 3000,
+        ", x at a new address": [pool[i : i + 32] for i in range(3000)],
+        ", x of a new shape": [pool[: 1000 + i] for i in range(3000)],
+    }
+    figures = {}
+    for name, inputs in batches.items():
+        pairs, bursts = [(x, out[: len(x)]) for x in inputs], []
+        for first in range(0, len(pairs), 200):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for x, y in pairs[first : first + 200]:
+                nf.grouped_gemm(x, w, offsets=offsets, out=y)
+            bursts.append((time.perf_counter() - start) / 200)
+        figures[f"host time a call{name} (us)"] = 1e6 * statistics.median(bursts)
+    return figures
 
 
 def first_calls() -> dict[str, float]:
@@ -72,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("results/overheads.json"))
     options = parser.parse_args()
-    figures = {"host time a call (us)": host_microseconds(), **preparing(), **first_calls()}
+    figures = {**host_microseconds(), **preparing(), **first_calls()}
     for name, figure in figures.items():
         print_row(name, f"{figure:.3f}", widths=(48,))
     write_json(options.json, {"gpu": torch.cuda.get_device_name(), **figures})

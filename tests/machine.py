@@ -89,6 +89,8 @@ class ModelQueue(SimulatorQueue):
         return self.arrays[-1]
 
     def launch(self, kernel, blocks, *arguments):
+        if not blocks:
+            return
         assert not any(isinstance(p, Pointer) and p.items for p in kernel.parameters), (
             f"{kernel.name} is portable"
         )

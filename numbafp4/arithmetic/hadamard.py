@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.floats import saturated
-from numbafp4.arithmetic.primitives import Float, add, multiply
+from numbafp4.arithmetic.primitives import Float, add, multiply, subtract
 from numbafp4.compat import inline
 from numbafp4.unroll import collect, fold, for_each_group, map_groups, map_values
 
@@ -21,7 +21,7 @@ def _signed(index: int, value: tuple, factor: Float) -> tuple[Float]:
 @inline
 def _butterfly(_: int, pair: tuple, saturate: bool) -> tuple[Float, Float]:
     a, b = pair
-    total, difference = add(a, b), add(a, multiply(b, _MINUS_ONE))
+    total, difference = add(a, b), subtract(a, b)
     return (saturated(total, a, b), saturated(difference, a, b)) if saturate else (total, difference)
 
 
@@ -44,9 +44,9 @@ def rotate(values: tuple) -> tuple:
 
 
 @inline
-def rotate_back(values: tuple) -> tuple:
-    """The inverse. Finite values stay finite."""
-    return _all_signed(_stages(_all_scaled(values, _QUARTER), True), _ONE)
+def rotate_back(values: tuple, saturate: bool) -> tuple:
+    """The inverse. With `saturate`, finite values stay finite."""
+    return _all_signed(_stages(_all_scaled(values, _QUARTER), saturate), _ONE)
 
 
 @inline
@@ -69,4 +69,4 @@ def rotate_in_place(items: Any, start: int) -> None:
 
 @inline
 def rotate_back_in_place(items: Any, start: int) -> None:
-    _put_run(rotate_back(_get_run((items, start))), (items, start))
+    _put_run(rotate_back(_get_run((items, start)), True), (items, start))

@@ -4,6 +4,9 @@ Element `i` takes 16-bit lane `i % 8` of counter `i // 8`, or byte `i % 16` of c
 its bits depend on nothing but the seed and its position.
 """
 
+import functools
+from collections.abc import Callable
+
 from numbafp4.arithmetic.primitives import Int, i32, multiply_wide
 from numbafp4.compat import inline
 from numbafp4.unroll import fold
@@ -16,22 +19,32 @@ _INCREMENT0, _INCREMENT1 = (int(i32(word)) for word in (0x9E3779B9, 0xBB67AE85))
 Words = tuple[Int, Int, Int, Int]
 
 
-@inline
-def _round(number: int, counter: Words, key: tuple[Int, Int]) -> Words:
-    a, b, c, d = counter
-    key0, key1 = i32(key[0] + number * _INCREMENT0), i32(key[1] + number * _INCREMENT1)
-    (a_high, a_low), (c_high, c_low) = multiply_wide(a, _MULTIPLIER0), multiply_wide(c, _MULTIPLIER1)
-    return i32(c_high ^ b ^ key0), c_low, i32(a_high ^ d ^ key1), a_low
+@functools.cache
+def generator(
+    multiply: Callable[[Int, Int], tuple],
+) -> tuple[Callable[..., Words], Callable[[Int, Int], Words]]:
+    """`philox(counter, key)` on words, and `random_words(counter, seed)` on signed 64-bit integers.
+
+    `multiply` is `multiply_wide`, or an instruction that does the same.
+    """
+
+    @inline
+    def one_round(number: int, counter: Words, key: tuple[Int, Int]) -> Words:
+        a, b, c, d = counter
+        key0, key1 = i32(key[0] + number * _INCREMENT0), i32(key[1] + number * _INCREMENT1)
+        (a_low, a_high), (c_low, c_high) = multiply(a, _MULTIPLIER0), multiply(c, _MULTIPLIER1)
+        return i32(c_high ^ b ^ key0), c_low, i32(a_high ^ d ^ key1), a_low
+
+    rounds = fold(one_round, 10)
+
+    @inline
+    def words(counter: Int, seed: Int) -> Words:
+        return rounds((i32(counter), i32(counter >> 32), i32(0), i32(0)), (i32(seed), i32(seed >> 32)))
+
+    return rounds, words
 
 
-# `philox(counter, key)`: four words from four and two.
-philox = fold(_round, 10)
-
-
-@inline
-def random_words(counter: Int, seed: Int) -> Words:
-    """The 128 bits of a 64-bit counter, under a seed given as a signed 64-bit integer."""
-    return philox((i32(counter), i32(counter >> 32), i32(0), i32(0)), (i32(seed), i32(seed >> 32)))
+philox, random_words = generator(multiply_wide)
 
 
 @inline

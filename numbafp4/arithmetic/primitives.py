@@ -6,7 +6,7 @@ these rules, and is free of branches so that it also compiles for CPU vectors:
 
 - Integers are signed 32-bit. Pass a result that may leave that range through `i32` before it is
   compared, shifted right or stored.
-- Floats are float32, and meet only in `add`, `multiply` and `divide`, which round once each.
+- Floats are float32, and meet only in `add`, `subtract`, `multiply` and `divide`, which round once.
 - `select` takes the place of `if`.
 
 The bodies below are what the simulator runs. They take NumPy arrays as well as scalars.
@@ -101,14 +101,14 @@ def maximum(a: Int, b: Int) -> Int:
 
 def _split_product(a: Int, b: Int) -> tuple[Int, Int]:
     product = np.uint64(np.uint32(a)) * np.uint64(np.uint32(b))
-    return np.int32(product >> np.uint64(32)), np.int32(product)
+    return np.int32(product), np.int32(product >> np.uint64(32))
 
 
 @_compiled(_split_product)
 def multiply_wide(a: Int, b: Int) -> tuple[Int, Int]:
-    """The high and the low word of the product of two words, read as unsigned."""
+    """The low and the high word of the product of two words, read as unsigned."""
     wide = [np.asarray(word).astype(np.uint32).astype(np.uint64) for word in (a, b)]
-    return i32(wide[0] * wide[1] >> np.uint64(32)), i32(wide[0] * wide[1])
+    return i32(wide[0] * wide[1]), i32(wide[0] * wide[1] >> np.uint64(32))
 
 
 @_unfused("fadd_rn")
@@ -116,6 +116,13 @@ def multiply_wide(a: Int, b: Int) -> tuple[Int, Int]:
 def add(a: Float, b: Float) -> Float:
     with np.errstate(all="ignore"):
         return np.add(a, b, dtype=np.float32)
+
+
+@_unfused("fsub_rn")
+@_compiled(lambda a, b: a - b, target="cpu")
+def subtract(a: Float, b: Float) -> Float:
+    with np.errstate(all="ignore"):
+        return np.subtract(a, b, dtype=np.float32)
 
 
 @_unfused("fmul_rn")

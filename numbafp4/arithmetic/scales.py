@@ -12,7 +12,6 @@ from numbafp4.arithmetic.primitives import (
     Bool,
     Float,
     Int,
-    add,
     bits_of,
     divide,
     float_of,
@@ -21,13 +20,14 @@ from numbafp4.arithmetic.primitives import (
     minimum,
     multiply,
     select,
+    subtract,
 )
 from numbafp4.compat import inline
 from numbafp4.formats import E4M3, E8M0, BlockFormat, ElementFormat
 
 FOUR_OVER_SIX = "four-over-six"
 
-_ONE, _MINUS_ONE = np.float32(1), np.float32(-1)
+_ONE = np.float32(1)
 _FOUR_OVER_SIX_RANGE = np.float32(6 * 256)
 _decode_e4m3 = decoder(E4M3)
 _nearest_e4m3, _truncated_e4m3 = encoder(E4M3), encoder(E4M3, "toward_zero")
@@ -71,6 +71,13 @@ def is_nan(factor: Float) -> Bool:
 
 
 @inline
+def _divide_value(x: Float, divisor: Float) -> Float:
+    """By a positive divisor. Zeros go round the division, since a GPU takes a slow path for them."""
+    is_zero = magnitude_bits(x) == 0
+    return select(is_zero, x, divide(select(is_zero, _ONE, x), divisor))
+
+
+@inline
 def _no_global(amax: Float) -> tuple[Float, Float]:
     return _ONE, _ONE
 
@@ -83,7 +90,7 @@ def _float32_recipe(element: ElementFormat) -> Recipe:
         scale = _one_if_zero(divide(float_of(amax_bits), largest))
         return bits_of(scale), scale
 
-    return Recipe(_no_global, block, divide)
+    return Recipe(_no_global, block, _divide_value)
 
 
 def _mx_recipe(element: ElementFormat, name: str) -> Recipe:
@@ -199,9 +206,9 @@ def _nv_recipes(element: ElementFormat) -> dict[str, Recipe]:
     return {
         "te": Recipe(te_matrix, te, multiply),
         "rceil": Recipe(te_matrix, rceil, multiply),
-        "modelopt": Recipe(downward_matrix, modelopt, divide),
+        "modelopt": Recipe(downward_matrix, modelopt, _divide_value),
         "torchao": Recipe(downward_matrix, torchao, multiply),
-        "compressed-tensors": Recipe(compressed_tensors_matrix, compressed_tensors, divide),
+        "compressed-tensors": Recipe(compressed_tensors_matrix, compressed_tensors, _divide_value),
         # The first of its two candidates; `scaled_to_four` is the other.
         FOUR_OVER_SIX: Recipe(four_over_six_matrix, scaled_to_six, multiply),
     }
@@ -223,9 +230,7 @@ def squared_error(element: ElementFormat) -> Callable[[Float, Int, Float, Float]
     @inline
     def error(x: Float, scale: Int, factor: Float, matrix_amax: Float) -> Float:
         unscaled = multiply(decode(encode(multiply(x, factor), 0)), _decode_e4m3(scale))
-        difference = add(
-            divide(multiply(unscaled, matrix_amax), _FOUR_OVER_SIX_RANGE), multiply(x, _MINUS_ONE)
-        )
+        difference = subtract(_divide_value(multiply(unscaled, matrix_amax), _FOUR_OVER_SIX_RANGE), x)
         return multiply(difference, difference)
 
     return error

@@ -135,6 +135,7 @@ def _define_operations() -> None:
     _define(primitives.minimum, integer, _extreme("<"))
     _define(primitives.maximum, integer, _extreme(">"))
     _define(primitives.add, floating, _method("fadd"))
+    _define(primitives.subtract, floating, _method("fsub"))
     _define(primitives.multiply, floating, _method("fmul"))
     _define(primitives.divide, floating, _method("fdiv"))
     _define(

@@ -1,11 +1,8 @@
 """Choosing the kernel family and tile for a grouped product on a GPU."""
 
 import contextlib
-import functools
-import importlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 
@@ -13,11 +10,13 @@ from numbafp4.arithmetic.floats import BFLOAT16
 from numbafp4.kernels import repack
 from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.hopper import cost
+from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.portable import gemm as portable
 from numbafp4.kernels.portable.gemm import PortableTile
 from numbafp4.kernels.product import Product
 from numbafp4.ptx.architectures import HOPPER
+from numbafp4.runtime import replay
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
@@ -30,10 +29,12 @@ _forced: ContextVar[Tile | None] = ContextVar("forced_tile", default=None)
 def forced(tile: Tile) -> Iterator[None]:
     """For tests and tuning: every product inside uses this tile, and so its family."""
     token = _forced.set(tile)
+    replay.forget()
     try:
         yield
     finally:
         _forced.reset(token)
+        replay.forget()
 
 
 def choose_tile(gpu: GPU, rows: int, experts: int, n: int, k: int, compute_dtype: np.dtype) -> Tile:
@@ -78,12 +79,6 @@ def multiply(
     if isinstance(tile, PortableTile):
         portable.multiply_grouped(queue, product, tile)
     elif k:
-        _hopper().multiply_grouped(queue, product, tile)
+        hopper.multiply_grouped(queue, product, tile)
     else:  # the copy engine cannot describe an empty matrix
         portable.multiply_grouped(queue, product, portable.choose_tile(rows, experts, queue.gpu))
-
-
-@functools.cache
-def _hopper() -> Any:
-    """Loaded on first use, since it needs the driver's bindings, which the simulator may lack."""
-    return importlib.import_module("numbafp4.kernels.hopper.kernel")

@@ -14,6 +14,7 @@ from numbafp4.ops.checks import float_dtype, numbers
 from numbafp4.ops.groups import check_groups, host_offsets
 from numbafp4.ops.weights import SIZE_LIMIT, Weights, check_weights, packed_parts
 from numbafp4.quantized import PreparedWeights
+from numbafp4.runtime.replay import Call
 from numbafp4.runtime.site import Operand, Site, on_two_devices
 
 # Host operands go to a GPU when each weight is used often enough to repay copying it there, and the
@@ -54,12 +55,15 @@ def linear(
     Returns:
         `[..., N]`, where `x` was and as the same kind of array.
     """
+    call = _call(w, (x, bias), out, dtype, compute_dtype, device)
+    if (result := call.repeat(stream)) is not None:
+        return result
     activations, weights = numbers(x, "x"), check_weights(w, "w")
     if len(w.shape) != 2:
         raise ValueError(f"w has shape {w.shape}, but linear takes [N, K]; grouped_gemm takes [E, N, K]")
     if not activations.view.shape:
         raise ValueError(f"x is a scalar, but it must be [..., {w.shape[1]}]")
-    return _multiply(activations, w, weights, None, bias, dtype, compute_dtype, out, device, stream)
+    return _multiply(call, activations, w, weights, None, bias, dtype, compute_dtype, out, device, stream)
 
 
 def grouped_gemm(
@@ -89,16 +93,26 @@ def grouped_gemm(
     Counts and offsets on a GPU cannot be checked without waiting for it. They are clamped to the rows
     that exist, so wrong ones never reach outside the arrays, and rows past the last are left unwritten.
     """
+    call = _call(w, (x, bias, counts, offsets), out, dtype, compute_dtype, device)
+    if (result := call.repeat(stream)) is not None:
+        return result
     activations, weights = numbers(x, "x"), check_weights(w, "w")
     if len(w.shape) != 3:
         raise ValueError(f"w has shape {w.shape}, but grouped_gemm takes [E, N, K]; linear takes [N, K]")
     if len(activations.view.shape) != 2:
         raise ValueError(f"x has shape {activations.view.shape}, but it must be [rows, {w.shape[2]}]")
     groups = check_groups(counts, offsets, w.shape[0])
-    return _multiply(activations, w, weights, groups, bias, dtype, compute_dtype, out, device, stream)
+    return _multiply(call, activations, w, weights, groups, bias, dtype, compute_dtype, out, device, stream)
+
+
+def _call(w: Any, inputs: tuple[Any, ...], out: Any, *options: Any) -> Call:
+    if isinstance(w, PreparedWeights):
+        return Call(inputs, out, w._buffer, (w.format.name, w.shape, options))
+    return Call(inputs, out, None, ())
 
 
 def _multiply(
+    call: Call,
     x: Operand,
     w: Weights,
     weights: list[Operand],
@@ -148,6 +162,7 @@ def _multiply(
             packed = packed_parts(w, weights) if is_packed else weights[0].view
             arrays = (x.view, packed, rows_of, bias and bias.view, result.view)
             kernels("gemm").multiply(site.queue, *arrays, rows, experts, n, k, compute_dtype)
+            call.remember(site.queue.only_launch(), operands, result.view)
         else:
             data, scales = map(site.fetch, packed_parts(w, weights))
             gemm.multiply_grouped(

@@ -34,9 +34,9 @@ def _vector(words: int) -> str:
 
 
 @functools.cache
-def load_words(space: str, words: int) -> Callable[[Int], tuple]:
-    """`load(address)`: a tuple of 1, 2 or 4 words."""
-    text = f"ld.{space}{_vector(words)} {register_list(0, words)}, [${words}];"
+def load_words(space: str, words: int, ahead: bool = False) -> Callable[[Int], tuple]:
+    """`load(address)`: a tuple of 1, 2 or 4 words. `ahead` brings the 256 bytes around them into L2."""
+    text = f"ld.{space}{'.L2::256B' * ahead}{_vector(words)} {register_list(0, words)}, [${words}];"
 
     @instruction(text, takes=(_ADDRESS[space],), gives=B32 * words)
     def load(address: Int) -> tuple:

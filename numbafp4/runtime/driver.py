@@ -116,7 +116,7 @@ def is_capturing(stream: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def tensor_map(pointer: int, rows: int, columns: int, pitch: int, box_rows: int) -> bytes:
+def _tensor_map(pointer: int, rows: int, columns: int, pitch: int, box_rows: int) -> bytes:
     """Describe a matrix of 16-bit items, `pitch` bytes a row, copied in swizzled boxes 64 items wide."""
     u32, u64 = cu.cuuint32_t, cu.cuuint64_t
     encoded = cu.cuTensorMapEncodeTiled(
@@ -146,7 +146,7 @@ class Launcher(threading.local):
     """A loaded kernel with a prebuilt argument buffer for each thread that launches it."""
 
     def __init__(self, function: Any, kernel: Kernel) -> None:
-        self.function = function
+        self.function, self.takes_tensor_map = function, kernel.takes_tensor_map
         slots = [f"{_TENSOR_MAP_BYTES}s"] if kernel.takes_tensor_map else []
         slots += [_struct_slot(parameter) for parameter in kernel.parameters]
         self.layout = struct.Struct("=" + "".join(slots))
@@ -164,6 +164,8 @@ class Launcher(threading.local):
             config.attrs, config.numAttrs = [overlap], 1
 
     def launch(self, blocks: int, stream: int, arguments: list[Any]) -> None:
+        if self.takes_tensor_map:
+            arguments[0] = _tensor_map(*arguments[0])
         config = self.config
         config.gridDimX, config.hStream = blocks, stream
         self.layout.pack_into(self.buffer, 0, *arguments)

@@ -8,7 +8,7 @@ import numpy as np
 from numbafp4.ptx.architectures import architecture_of
 from numbafp4.runtime import driver, toolchain
 from numbafp4.runtime.kernel import Kernel
-from numbafp4.runtime.queue import GPU, Queue
+from numbafp4.runtime.queue import GPU, Launch, Queue
 from numbafp4.runtime.views import DeviceArray
 
 
@@ -27,12 +27,11 @@ def _launcher(gpu: GPU, kernel: Kernel) -> driver.Launcher:
 
 
 class HardwareQueue(Queue):
-    tensor_map = staticmethod(driver.tensor_map)
-
     def __init__(self, ordinal: int, stream: int) -> None:
         self.gpu, self._context = open_gpu(ordinal)
         self.stream = stream
         self._temporaries: list[int] = []
+        self._steps: list[tuple | None] = []  # None is anything but a launch
         self._displaced = self._context.enter()
 
     def close(self) -> None:
@@ -46,7 +45,26 @@ class HardwareQueue(Queue):
     def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
         if blocks:
             values = [a.pointer if type(a) is DeviceArray else a or 0 for a in arguments]
-            _launcher(self.gpu, kernel).launch(blocks, self.stream, values)
+            if kernel.takes_tensor_map:
+                values[0] = (arguments[0].array.pointer, *arguments[0][1:])
+            launcher = _launcher(self.gpu, kernel)
+            launcher.launch(blocks, self.stream, values)
+            self._steps.append((launcher, blocks, arguments))
+
+    def only_launch(self) -> Launch | None:
+        if len(self._steps) != 1 or self._steps[0] is None or self._temporaries:
+            return None
+        context, (launcher, blocks, arguments) = self._context, self._steps[0]
+
+        def repeat(stream: int, values: list[Any]) -> None:
+            displaced = context.enter()
+            try:
+                launcher.launch(blocks, stream, values)
+            finally:
+                if displaced:
+                    context.leave()
+
+        return Launch(self.gpu.ordinal, arguments, repeat)
 
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray(0, shape, np.dtype(dtype), self.gpu.ordinal, None)
@@ -57,6 +75,7 @@ class HardwareQueue(Queue):
 
     def zero(self, array: DeviceArray) -> None:
         if array.nbytes:
+            self._steps.append(None)
             driver.zero(array.pointer, array.nbytes, self.stream)
 
     def synchronize(self) -> None:
@@ -66,4 +85,5 @@ class HardwareQueue(Queue):
         return driver.is_capturing(self.stream)
 
     def _copy(self, target: int, source: int, size: int) -> None:
+        self._steps.append(None)
         driver.copy(target, source, size, self.stream)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,17 @@ def pointer_to(dtype: Any) -> Pointer:
 
 # A Pointer, or the dtype of an integer.
 Parameter = Any
+
+
+class TensorMap(NamedTuple):
+    """An argument: a matrix of 16-bit items, `pitch` bytes a row, for the copy engine to read in boxes."""
+
+    array: Any
+    rows: int
+    columns: int
+    pitch: int
+    box_rows: int
+
 
 ADDRESS = Pointer()
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)

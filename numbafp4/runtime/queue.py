@@ -1,8 +1,9 @@
 """One call's work on one GPU, real or simulated, in stream order."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +23,14 @@ class GPU:
     multiprocessors: int
 
 
+class Launch(NamedTuple):
+    """`repeat(stream, arguments)` launches it again, with addresses in place of the arrays."""
+
+    gpu: int
+    arguments: tuple[Any, ...]
+    repeat: Callable[[int, list[Any]], None]
+
+
 class Queue(ABC):
     """A context manager. Temporaries last until it exits, and kernels already queued may still use them."""
 
@@ -39,7 +48,7 @@ class Queue(ABC):
 
     @abstractmethod
     def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
-        """Pointer parameters take a DeviceArray or None. A tensor map, if the kernel has one, goes first."""
+        """Pointer parameters take a DeviceArray or None. A TensorMap, if the kernel has one, goes first."""
 
     @abstractmethod
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray: ...
@@ -56,6 +65,10 @@ class Queue(ABC):
 
     @abstractmethod
     def _copy(self, target: int, source: int, size: int) -> None: ...
+
+    def only_launch(self) -> Launch | None:
+        """If one launch is all that was queued, and this queue can repeat it."""
+        return None
 
     def resident(self, view: View) -> DeviceArray:
         """The array on this GPU: itself, or a contiguous temporary copy."""

@@ -12,6 +12,7 @@ import numbafp4 as nf
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.kernels import convert, repack
+from numbafp4.kernels.hopper.kernel import gemm_kernel
 from numbafp4.kernels.hopper.tile import SHARED_BYTES, TILES
 from numbafp4.kernels.portable import dequantize, elements, gemm, hadamard, maxima, packing, quantize, swizzle
 from numbafp4.kernels.streaming import dequantize as fast_dequantize
@@ -83,8 +84,6 @@ def in_turn(cases):
     ],
 )
 def test_the_hopper_kernel(tile, dtype, paired, tmp_path):
-    from numbafp4.kernels.hopper.kernel import gemm_kernel
-
     _, cubin, report = assembled(gemm_kernel(tile, dtype, paired), "sm_90a")
     sass = disassembled(cubin, tmp_path)
     assert tile.shared_bytes <= SHARED_BYTES

@@ -43,6 +43,7 @@ def test_encode_and_decode(rng, name, architecture):
         ("sm_90a", "fp8", (2, 2, 64), BFLOAT16, {}),
         ("sm_90a", "fp8_e5m2", (2, 1056), BFLOAT16, {"block": "row"}),
         ("sm_90a", "fp8_e3m4", (2, 144), np.float32, {"block": 128}),
+        ("sm_90a", "nvfp4", (0, 1, 16), BFLOAT16, {}),
         ("sm_100a", "mxfp6_e3m2", (3, 64), BFLOAT16, {}),
         ("sm_120a", "mxfp6_e2m3", (3, 64), np.float32, {}),
         ("sm_120a", "nvfp4", (3, 64), BFLOAT16, {"amax": 100.0}),

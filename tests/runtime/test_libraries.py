@@ -191,3 +191,33 @@ def test_aligned_bfloat16_takes_one_launch_and_no_copy(rng, monkeypatch):
         monkeypatch.setattr(HardwareQueue, name, None)
     nf.grouped_gemm(x, w, offsets=offsets, bias=x[0, :1].expand(70).contiguous())
     assert [name[:11] for name in launches] == ["hopper gemm"]
+
+
+@gpu
+@pytest.mark.parametrize("make", LIBRARIES[2::2])
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.dtype(np.float32)], ids=str)
+def test_repeated_calls_use_their_own_arrays(rng, make, dtype):
+    """Arrays of one shape, at new addresses and alignments, with and without `out`."""
+    for turn in range(8):
+        q, counts, skip = random_weights(rng, (3, 70, 64)), rng.permutation(COUNTS), turn // 6
+        x, bias = small_integers(rng, (8 * 64 + skip,), dtype), small_integers(rng, (3, 70), np.float32)
+        options = {"counts": make(counts), "bias": make(bias), "compute_dtype": dtype}
+        out = make(np.zeros((8, 70), dtype)) if turn % 2 else None
+        y = nf.grouped_gemm(make(x)[skip:].reshape(8, 64), nf.prepare(q, device="cuda"), out=out, **options)
+        assert out is None or y is out
+        assert_exact_product(y, x[skip:].reshape(8, 64), q, counts, bias)
+
+
+@gpu
+def test_repeated_calls_are_still_checked(torch, rng):
+    q, memory = random_weights(rng, (64, 64)), torch.ones(4, 8, 64, dtype=torch.bfloat16, device="cuda")
+    w, x, other = nf.prepare(q, device="cuda"), memory[0, 0], memory[1, 0] * 2
+    nf.linear(x, w, x, out=memory[2, 0])
+    y = nf.linear(x, w, other, out=memory[2, 0])
+    assert_exact_product(y[None], np.ones((1, 64)), nf.stack([q]), [1], np.full(64, 2))
+    with pytest.raises(ValueError, match="out shares memory with bias"):
+        nf.linear(x, w, other, out=other)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        nf.linear(x, w, other, out=x.clone().requires_grad_())
+    with pytest.raises(TypeError, match="dtype must be"):
+        nf.linear(x, w, other, out=y, dtype=[])

@@ -23,8 +23,7 @@ from numbafp4.kernels.slabs import slabs_of, strips_of
 from numbafp4.ptx import asynchronous
 from numbafp4.ptx.memory import load_words
 from numbafp4.ptx.warp import from_lane, sync_warp
-from numbafp4.runtime.driver import tensor_map
-from numbafp4.runtime.kernel import ADDRESS, INT32, Kernel
+from numbafp4.runtime.kernel import ADDRESS, INT32, Kernel, TensorMap
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -156,7 +155,7 @@ def multiply_grouped(queue: Queue, product: Product, tile: HopperTile) -> None:
     queue.launch(
         gemm_kernel(tile, sums.dtype, paired),
         queue.gpu.multiprocessors,
-        tensor_map(x.pointer, rows, k, pitch, box),
+        TensorMap(x, rows, k, pitch, box),
         weights,
         groups,
         bias,

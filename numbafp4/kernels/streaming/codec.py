@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.elements import RANDOM_BITS, decoder, encoder, magnitude_rounder
-from numbafp4.arithmetic.philox import COUNTER_BITS, random_words
+from numbafp4.arithmetic.philox import COUNTER_BITS, generator
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, multiply, select
 from numbafp4.compat import inline
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.streaming.patches import RUN
 from numbafp4.ptx import convert
-from numbafp4.ptx.floats import append_sign, clamped_magnitude
+from numbafp4.ptx.words import append_sign, clamped_magnitude, wide_product
 from numbafp4.unroll import collect, fold, map_groups
+
+_, _random_words = generator(wide_product)
 
 
 class Encoding(NamedTuple):
@@ -34,10 +36,10 @@ class Encoding(NamedTuple):
 def run_encoder(encoding: Encoding) -> Callable[[tuple, Int, Int], tuple]:
     """`encode(values, position, seed)`: four quads. `position` is a multiple of 16."""
     width = RANDOM_BITS[encoding.mode]
-    encode_quad, per_counter = _quad_encoder(encoding), COUNTER_BITS // (width or 8)
+    encode_quad, counter_shift = _quad_encoder(encoding), (COUNTER_BITS // (width or 8)).bit_length() - 1
     # Each quad takes its own four fields: one word of random bits, or two.
     words_per_quad = max(width // 8, 1)
-    draw = collect(inline(lambda i, start: random_words(start[0] + i, start[1])), words_per_quad)
+    draw = collect(inline(lambda i, start: _random_words(start[0] + i, start[1])), words_per_quad)
 
     @inline
     def quad(i: Int, values: tuple, random: tuple) -> tuple[Int]:
@@ -45,7 +47,7 @@ def run_encoder(encoding: Encoding) -> Callable[[tuple, Int, Int], tuple]:
 
     quads, no_bits = map_groups(quad, 4, RUN // 4), (np.int32(0),) * 4
     if width:
-        return inline(lambda values, position, seed: quads(values, draw((position // per_counter, seed))))
+        return inline(lambda values, position, seed: quads(values, draw((position >> counter_shift, seed))))
     return inline(lambda values, position, seed: quads(values, no_bits))
 
 

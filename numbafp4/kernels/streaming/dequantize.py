@@ -34,6 +34,8 @@ from numbafp4.runtime.views import DeviceArray
 from numbafp4.unroll import collect, map_values
 
 _load_word = load_integer(np.dtype(np.int32))
+# A tall, narrow warp writes whole cache lines of a transposed result.
+_TRANSPOSED_WARP_RUNS = 2
 
 
 class Target(NamedTuple):
@@ -60,15 +62,18 @@ def scale_shifts(blocking: Blocking) -> tuple[int, int] | None:
 def dequantize_kernel(format: BlockFormat, target: Target, architecture: str) -> Kernel:
     element, run, has_global_scale = format.element, target.run, format.has_global_scale
     bits, scale_size = element.bits, 4 if format.scale is None else 1
-    find_patch, multiplier_of = patches.patch_finder(run), multiplier_for(format)
+    find_patch, multiplier_of = (
+        patches.patch_finder(run, _TRANSPOSED_WARP_RUNS if target.transposed else None),
+        multiplier_for(format),
+    )
     load_codes, load_scale = quad_loader(bits, run), load_integer(np.dtype(f"u{scale_size}"))
     decode, store = (
         run_decoder(element, bits, run, architecture),
         patch_storer(target.dtype, run, target.transposed),
     )
     multiply_run, saturate_run = map_values(multiply, run), map_values(scaled_value, run)
-    cannot_overflow = int(bits_of(2.0 ** (126 - element.emax)))
-    finish = rotate_back if target.hadamard else inline(lambda values: values)
+    cannot_overflow = int(bits_of(2.0 ** (124 - element.emax)))  # even after a rotation, which may quadruple
+    finish = rotate_back if target.hadamard else inline(lambda values, saturate: values)
 
     @inline
     def load_row(i: Int, context: Any) -> tuple:
@@ -86,8 +91,8 @@ def dequantize_kernel(format: BlockFormat, target: Target, architecture: str) ->
     def decode_row(loaded: Any, global_scale: Float) -> tuple:
         values, multiplier = decode(loaded[0]), multiplier_of(loaded[1], global_scale)
         if magnitude_bits(multiplier) <= cannot_overflow:
-            return finish(multiply_run(values, multiplier))
-        return finish(saturate_run(values, multiplier))
+            return finish(multiply_run(values, multiplier), False)
+        return finish(saturate_run(values, multiplier), True)
 
     load_rows, decode_rows = collect(load_row, PATCH_ROWS), map_values(decode_row, PATCH_ROWS)
 

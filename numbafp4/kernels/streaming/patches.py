@@ -72,16 +72,20 @@ def tile_rows(run: int) -> int:
 
 
 @functools.cache
-def patch_finder(run: int) -> Callable[[Int, Int], Patch]:
-    height, runs_across = tile_rows(run), TILE_COLUMNS // run
+def patch_finder(run: int, warp_runs: int | None = None) -> Callable[[Int, Int], Patch]:
+    """A warp is as wide as its tile, unless it is narrowed to `warp_runs` and made taller."""
+    height, warp_runs = tile_rows(run), warp_runs or TILE_COLUMNS // run
+    threads_down = height // PATCH_ROWS
 
     @inline
     def find_patch(rows: Int, columns: Int) -> Patch:
         across, down = pieces(columns, TILE_COLUMNS), pieces(rows, height)
-        band = quotient(block_index(), across)
-        matrix, thread = quotient(band, down), thread_index()
-        row = (band - matrix * down) * height + quotient(thread, runs_across) * PATCH_ROWS
-        column = (block_index() - band * across) * TILE_COLUMNS + (thread & runs_across - 1) * run
+        band, thread = quotient(block_index(), across), thread_index() & THREADS - 1
+        matrix, stripe = quotient(band, down), quotient(thread, warp_runs * threads_down)
+        row = (band - matrix * down) * height + (quotient(thread, warp_runs) & threads_down - 1) * PATCH_ROWS
+        column = (block_index() - band * across) * TILE_COLUMNS + (
+            stripe * warp_runs + (thread & warp_runs - 1)
+        ) * run
         return Patch(matrix, i32(row), i32(column), rows, columns)
 
     return find_patch
@@ -95,7 +99,7 @@ def planes_of(view: DeviceArray) -> Planes | None:
     )
     *outer, (matrices, matrix_pitch) = merged_axes(leading) or [(1, 0)]
     size = view.dtype.itemsize
-    if view.dtype not in DTYPES or outer or columns % RUN or not min(rows, columns, matrices) > 0:
+    if view.dtype not in DTYPES or outer or columns % RUN or not view.size:
         return None
     if column_stride == size:
         planes, alignment = (
@@ -134,4 +138,4 @@ def is_inside(patch: Patch, row: Int) -> bool:
 @inline
 def position_of(patch: Patch, row: Int) -> Int:
     """Of a run's first value, in C order through all the matrices."""
-    return (patch.matrix * patch.rows + patch.row + row) * patch.columns + patch.column
+    return (patch.matrix * patch.rows + patch.row) * patch.columns + patch.column + row * patch.columns

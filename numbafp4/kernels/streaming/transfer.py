@@ -31,7 +31,7 @@ _NARROW = {
 @functools.cache
 def _word_loader(count: int) -> Callable[[Int], tuple]:
     vector = math.gcd(count, 4)
-    load = load_words("global", vector)
+    load = load_words("global", vector, ahead=True)
     return collect(inline(lambda i, address: load(address + 4 * vector * i)), count // vector)
 
 

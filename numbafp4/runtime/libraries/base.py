@@ -1,6 +1,7 @@
 """What the runtime asks of an array library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ class Library(ABC):
     @abstractmethod
     def view(self, array: Any, name: str) -> View:
         """The array's memory, not copied. `name` is the argument, for errors."""
+
+    def identify(self, array: Any) -> tuple[int, Hashable] | None:
+        """Quickly, a GPU array's address and everything else that `view` and the checks of `out` read."""
+        return None
 
     def from_numpy(self, array: np.ndarray) -> Any:
         """A host array of this library."""

@@ -27,6 +27,9 @@ class CuPy(Library):
         strides = None if array.flags.c_contiguous else array.strides
         return DeviceArray(array.data.ptr, array.shape, array.dtype, array.device.id, array, strides)
 
+    def identify(self, array: Any) -> tuple[int, tuple]:
+        return array.data.ptr, (array.shape, array.strides, array.dtype, array.data.device_id)
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, queue: Queue) -> Any:
         with cupy.cuda.Device(queue.gpu.ordinal):
             stream = cupy.cuda.get_current_stream()

@@ -51,6 +51,17 @@ class PyTorch(Library):
             raise ValueError(f"{name} is on the device {str(array.device)!r}; it must be on 'cpu' or 'cuda'")
         return array.detach().view(_SAME_SIZE[dtype.itemsize]).numpy().view(dtype)
 
+    def identify(self, array: Any) -> tuple[int, tuple] | None:
+        if not array.is_cuda or array.layout is not torch.strided or array.is_neg():
+            return None
+        return array.data_ptr(), (
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.get_device(),
+            array.requires_grad,
+        )
+
     def from_numpy(self, array: np.ndarray) -> Any:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_torch_dtype(array.dtype))
 

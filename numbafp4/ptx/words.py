@@ -1,9 +1,9 @@
-"""Single instructions on float32 that would take several in the typed primitives."""
+"""Single instructions on 32-bit words, for which the typed primitives would compile to several."""
 
 import numpy as np
 
 from numbafp4.arithmetic.floats import MAGNITUDE
-from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32
+from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, multiply_wide
 from numbafp4.ptx.assembly import B32, F32, instruction
 
 _WITH_MAGNITUDE = "{{ .reg .f32 m; abs.f32 m, $2; {} $0, $1, m; }}"
@@ -25,3 +25,13 @@ def larger_magnitude(largest: Float, x: Float) -> Float:
 def append_sign(word: Int, x: Float) -> Int:
     """`word << 1`, with the sign of `x` as its lowest bit."""
     return i32(int(word) << 1 | int(bits_of(x) < 0))
+
+
+@instruction(
+    "{ .reg .b64 p; mul.wide.u32 p, $2, $3; mov.b64 {$0, $1}, p; }",
+    takes=(B32, B32),
+    gives=B32 * 2,
+    pure=True,
+)
+def wide_product(a: Int, b: Int) -> tuple[Int, Int]:
+    return multiply_wide(a, b)
