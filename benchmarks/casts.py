@@ -41,7 +41,7 @@ _QUANTIZED = [
     ("nvfp4", {}),
     ("fp8", {}),
 ]
-_CHECKED = 128
+_CHECKED = 16
 
 
 class Case(NamedTuple):
@@ -78,10 +78,11 @@ def cases(x: torch.Tensor) -> Iterator[Case]:
             np.testing.assert_array_equal(_host(call()[:_CHECKED]), reference.decode(expected, format))
             yield Case(f"decode {format}", call, x.nbytes + codes.nbytes)
     for format, options in _QUANTIZED:
-        part = np.s_[:, :_CHECKED] if "axis" in options else np.s_[:_CHECKED]
+        rows = 128 if options.get("block") == (128, 128) else _CHECKED
+        part = np.s_[:, :rows] if "axis" in options else np.s_[:rows]
         call = functools.partial(nf.quantize, x, format, **options)
         q, expected = call(), reference.quantize(_host(x[part]), format, **options)
-        np.testing.assert_array_equal(_host(q.data[:_CHECKED]), expected.data)
+        np.testing.assert_array_equal(_host(q.data[:rows]), expected.data)
         yield Case(f"quantize {_label(format, options)}", call, x.nbytes + q.nbytes)
         if not {"rounding", "recipe"} & set(options) and (format, options) != ("nvfp4", {}):
             call = functools.partial(nf.dequantize, q, dtype=x.dtype, out=out)

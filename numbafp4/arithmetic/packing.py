@@ -1,9 +1,12 @@
 """Codes in bytes: four neighbours make a little-endian word of two, three or four bytes."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import inline
+from numbafp4.unroll import fold
 
 
 @inline
@@ -32,3 +35,13 @@ def code_in_row(data: Any, start: int, column: int, bits: int) -> Int:
     at, shift = start + (column * bits >> 3), column * bits & 7
     word = load_group(data, at, 2 if shift + bits > 8 else 1)
     return i32((word >> shift) & ((1 << bits) - 1))
+
+
+@functools.cache
+def respacer(bits: int, before: int, after: int) -> Callable[[Int], Int]:
+    """`respace(word)` moves four codes from `before` bits apart to `after`."""
+    mask = (1 << bits) - 1
+    if before == after == bits:
+        return i32
+    move = fold(inline(lambda i, moved, word: i32(moved | ((word >> i * before) & mask) << i * after)), 4)
+    return inline(lambda word: move(i32(word & 0), word))

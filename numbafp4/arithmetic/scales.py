@@ -241,6 +241,11 @@ def scaled_value(value: Float, multiplier: Float) -> Float:
     return saturated(multiply(value, multiplier), value, multiplier)
 
 
+def safe_multiplier(element: ElementFormat) -> int:
+    """The bits of a magnitude up to which a multiplier needs no saturation, even under a rotation."""
+    return int(bits_of(2.0 ** (124 - element.emax)))
+
+
 @functools.cache
 def multiplier_for(format: BlockFormat) -> Callable[[Int, Float], Float]:
     """`multiplier(scale, global_scale)`, of a block's decoded codes. A float32 scale comes as its bits."""

@@ -7,9 +7,12 @@ import numpy as np
 
 from numbafp4.arithmetic import hadamard
 from numbafp4.arithmetic.elements import decoder
-from numbafp4.arithmetic.floats import FLOAT32, stored_as, writer
-from numbafp4.arithmetic.scales import multiplier_for, scaled_value
+from numbafp4.arithmetic.floats import FLOAT32, magnitude_bits, stored_as, writer
+from numbafp4.arithmetic.primitives import multiply
+from numbafp4.arithmetic.scales import multiplier_for, safe_multiplier, scaled_value
 from numbafp4.blocking import HADAMARD_SIZE, Blocking
+from numbafp4.compat import inline
+from numbafp4.cpu.blocks import blocks_in, line_of, place_of, row_walker
 from numbafp4.cpu.lanes import LANES, load, store
 from numbafp4.cpu.packing import bytes_of, unpack_piece
 from numbafp4.cpu.pieces import Piece, pieces, read_only
@@ -27,19 +30,29 @@ def _rotate_back(values: Any) -> None:
 def _decode_loop(format: BlockFormat, dtype: np.dtype) -> Any:
     decode, multiplier_of, write = decoder(format.element), multiplier_for(format), writer(dtype)
 
+    cannot_overflow = safe_multiplier(format.element)
+
+    @inline
+    def decode_vector(at: int, count: int, multiplier: Any, arrays: Any) -> None:
+        codes, values = arrays
+        elements = decode(load(codes, at, count))
+        if magnitude_bits(multiplier) <= cannot_overflow:
+            store(values, at, count, write(multiply(elements, multiplier)))
+        else:
+            store(values, at, count, write(scaled_value(elements, multiplier)))
+
+    walk = row_walker(decode_vector)
+
     def decode_blocks(codes: Any, place: Any, scales: Any, global_scales: Any, values: Any) -> None:
-        first_row, first_column, rows, height, width = place
-        columns = codes.shape[1]
-        first_block, last_block = first_column // width, (first_column + columns - 1) // width
+        blocks = blocks_in(place, codes.shape[1])
+        multipliers = np.empty(blocks, np.float32)
         for row in range(codes.shape[0]):
-            matrix = (first_row + row) // rows
-            line, global_scale = scales[matrix, (first_row + row) % rows // height], global_scales[matrix]
-            for block in range(first_block, last_block + 1):
-                multiplier = multiplier_of(line[block], global_scale)
-                end = min((block + 1) * width - first_column, columns)
-                for column in range(max(block * width - first_column, 0), end, LANES):
-                    at, count = row * columns + column, end - column
-                    store(values, at, count, write(scaled_value(decode(load(codes, at, count)), multiplier)))
+            matrix, down = line_of(place, row)
+            first = (matrix * scales.shape[1] + down) * scales.shape[2] + place.first_block
+            for block in range(0, blocks, LANES):
+                scale = load(scales, first + block, blocks - block)
+                store(multipliers, block, blocks - block, multiplier_of(scale, global_scales[matrix]))
+            walk(place, row, codes.shape[1], multipliers, (codes, values))
 
     return compiled(decode_blocks, format, dtype)
 
@@ -60,7 +73,7 @@ def dequantize(
     def run(piece: Piece) -> None:
         codes = read_only(unpack_piece(bytes_of(piece, data, format.element), piece.columns, format.element))
         values = piece.of(out) if in_place else np.empty(codes.shape, dtype)
-        place = (piece.row, piece.column, blocking.rows, blocking.rows_per_scale, blocking.block_columns)
+        place = place_of(piece, blocking, blocking.rows_per_scale)
         loop(codes, place, scales, global_scales, values.view(stored_as(dtype)))
         if blocking.hadamard:
             _rotate_back(values.reshape(-1))

@@ -5,16 +5,17 @@ and sums patches of a few rows by four channels in registers, with vectors along
 summed in the same order, whatever the other rows and the number of threads.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbafp4.arithmetic.elements import decoder
-from numbafp4.arithmetic.floats import BFLOAT16, from_bfloat16, to_bfloat16
-from numbafp4.arithmetic.primitives import multiply
+from numbafp4.arithmetic.floats import BFLOAT16, SIGN, from_bfloat16, to_bfloat16
+from numbafp4.arithmetic.primitives import bits_of, float_of, multiply
 from numbafp4.compat import inline
 from numbafp4.cpu.lanes import (
+    HAS_LOOK_UP,
     LANES,
     REGISTERS,
     broadcast,
@@ -29,6 +30,7 @@ from numbafp4.cpu.lanes import (
 from numbafp4.cpu.pieces import read_only
 from numbafp4.cpu.threads import compiled, for_each, thread_count
 from numbafp4.formats import E2M1, E8M0
+from numbafp4.unroll import collect, for_each_group, map_groups
 
 _BLOCK = 32
 _PATCH_CHANNELS = 4
@@ -59,6 +61,9 @@ def _decode_row(data: Any, scales: Any, channel: int, start: int, end: int, pane
             codes = load_nibbles(data, row_start + (start + column >> 1))
             if LANES == 16:  # one vector holds the value of every code
                 weights = look_up(multiply(_decode_code(lane_numbers()), scale), codes)
+            elif HAS_LOOK_UP:  # or of every magnitude
+                magnitudes = look_up(multiply(_decode_code(lane_numbers()), scale), codes & 7)
+                weights = float_of(bits_of(magnitudes) | (codes << 28) & SIGN)
             else:
                 weights = multiply(_decode_code(codes), scale)
             store(panel, at + column, LANES, weights)
@@ -71,57 +76,42 @@ def _decode_row(data: Any, scales: Any, channel: int, start: int, end: int, pane
         panel[at + column] = 0
 
 
-@inline
-def _step(x: Any, at: int, weights: Any, sums: Any) -> Any:
-    values = load(x, at, LANES)
-    return (
-        multiply_add(values, weights[0], sums[0]),
-        multiply_add(values, weights[1], sums[1]),
-        multiply_add(values, weights[2], sums[2]),
-        multiply_add(values, weights[3], sums[3]),
+def _patch_summer(rows: int) -> Callable[[Any], None]:
+    """`add(operands)` adds a patch of `rows` by four channels to the totals."""
+
+    @inline
+    def channel_step(channel: int, sums: tuple, context: Any) -> tuple:
+        """One vector of weights at a time, so that a patch and its operands just fill the registers."""
+        values, panel, at = context
+        return row_steps(sums, (values, load(panel, at + channel * _PANEL_PITCH, LANES)))
+
+    @inline
+    def add_total(index: int, total: tuple, place: Any) -> None:
+        totals, row, channel = place
+        totals[row + index % rows, channel + index // rows] += lane_sum(total[0])
+
+    row_steps = map_groups(
+        inline(lambda i, total, both: (multiply_add(both[0][i], both[1], total[0]),)), 1, rows
     )
+    load_rows = collect(inline(lambda i, place: (load(place[0], place[1] + i * place[2], LANES),)), rows)
+    step, add_totals = (
+        map_groups(channel_step, rows, _PATCH_CHANNELS),
+        for_each_group(add_total, 1, rows * _PATCH_CHANNELS),
+    )
+    zeros = collect(inline(lambda i, zero: (zero,)), rows * _PATCH_CHANNELS)
+
+    @inline
+    def add_patch(operands: Any) -> None:
+        x, row, start, depth, panel, panel_at, totals, channel = operands
+        sums, pitch = zeros(broadcast(np.float32(0))), x.shape[1]
+        for column in range(0, depth, LANES):
+            sums = step(sums, (load_rows((x, row * pitch + start + column, pitch)), panel, panel_at + column))
+        add_totals(sums, (totals, row, channel))
+
+    return add_patch
 
 
-@inline
-def _add_to(totals: Any, row: int, channel: int, sums: Any) -> None:
-    totals[row, channel] += lane_sum(sums[0])
-    totals[row, channel + 1] += lane_sum(sums[1])
-    totals[row, channel + 2] += lane_sum(sums[2])
-    totals[row, channel + 3] += lane_sum(sums[3])
-
-
-@inline
-def _patch(rows: int, operands: Any) -> None:
-    """`rows` is a constant once inlined, which removes the tests of it."""
-    x, row, start, depth, panel, panel_at, totals, channel = operands
-    zero, pitch = broadcast(np.float32(0)), x.shape[1]
-    s0 = s1 = s2 = s3 = s4 = s5 = (zero, zero, zero, zero)
-    for column in range(0, depth, LANES):
-        at, w_at = row * pitch + start + column, panel_at + column
-        weights = (
-            load(panel, w_at, LANES),
-            load(panel, w_at + _PANEL_PITCH, LANES),
-            load(panel, w_at + 2 * _PANEL_PITCH, LANES),
-            load(panel, w_at + 3 * _PANEL_PITCH, LANES),
-        )
-        s0 = _step(x, at, weights, s0)
-        if rows > 1:
-            s1 = _step(x, at + pitch, weights, s1)
-        if rows > 2:
-            s2 = _step(x, at + 2 * pitch, weights, s2)
-        if rows > 3:
-            s3 = _step(x, at + 3 * pitch, weights, s3)
-            s4 = _step(x, at + 4 * pitch, weights, s4)
-            s5 = _step(x, at + 5 * pitch, weights, s5)
-    _add_to(totals, row, channel, s0)
-    if rows > 1:
-        _add_to(totals, row + 1, channel, s1)
-    if rows > 2:
-        _add_to(totals, row + 2, channel, s2)
-    if rows > 3:
-        _add_to(totals, row + 3, channel, s3)
-        _add_to(totals, row + 4, channel, s4)
-        _add_to(totals, row + 5, channel, s5)
+_add_1_row, _add_2_rows, _add_3_rows, _add_whole_patch = map(_patch_summer, (1, 2, 3, _PATCH_ROWS))
 
 
 @compiled
@@ -141,14 +131,14 @@ def _multiply(x: Any, k: int, data: Any, scales: Any, panel: Any, totals: Any) -
                 height = _PATCH_ROWS if rows - row >= _PATCH_ROWS else min(rows - row, 3)
                 for i in range(0, count, _PATCH_CHANNELS):
                     operands = (x, row, start, depth, panel, i * _PANEL_PITCH, totals, first + i)
-                    if height == 6:
-                        _patch(6, operands)
+                    if height == _PATCH_ROWS:
+                        _add_whole_patch(operands)
                     elif height == 3:
-                        _patch(3, operands)
+                        _add_3_rows(operands)
                     elif height == 2:
-                        _patch(2, operands)
+                        _add_2_rows(operands)
                     else:
-                        _patch(1, operands)
+                        _add_1_row(operands)
                 row += height
 
 

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from numbafp4.arithmetic import primitives
 
 
-def _has_avx512() -> bool:
+def _has_feature(name: str) -> bool:
     features = numba.config.CPU_FEATURES
     if features is None:
         features = (
@@ -24,14 +24,15 @@ def _has_avx512() -> bool:
             if binding.get_process_triple().startswith("x86")
             else ""
         )
-    return "+avx512f" in features.split(",")
+    return f"+{name}" in features.split(",")
 
 
-LANES = 16 if _has_avx512() else 8
+LANES = 16 if _has_feature("avx512f") else 8
 # How many of these vectors fit in registers, on AVX-512 and on AVX2 or NEON.
 REGISTERS = 32 if LANES == 16 else 16
+HAS_LOOK_UP = _has_feature("avx2")
 
-_I32 = ir.IntType(32)
+_I8, _I32 = ir.IntType(8), ir.IntType(32)
 
 
 class Lanes(types.Type):
@@ -221,24 +222,38 @@ def load_nibbles(_: Any, array: Any, index: Any) -> Any:
     return INTS(array, types.intp), generate
 
 
-@intrinsic
-def store_nibbles(_: Any, array: Any, index: Any, codes: Any) -> Any:
-    """The inverse of `load_nibbles`."""
+def _shuffled_bytes(builder: Any, value: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(value, value, _vector(_I32, len(order))(order))
+
+
+def word_loader(size: int) -> Any:
+    """`load(array, index)`: `size` bytes into the low end of each lane. The others are arbitrary."""
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        narrow, wide = (_vector(ir.IntType(bits), LANES // 2) for bits in (8, 64))
-        target = builder.bitcast(_address(context, builder, array, *values[:2]), narrow.as_pointer())
-        pairs = builder.bitcast(values[2], wide)
-        joined = builder.or_(pairs, builder.lshr(pairs, wide([28] * (LANES // 2))))
-        builder.store(builder.trunc(joined, narrow), target, align=1)
+        source = _address(context, builder, signature.args[0], *values)
+        loaded = builder.load(builder.bitcast(source, _vector(_I8, size * LANES).as_pointer()), align=1)
+        order = [lane * size + min(byte, size - 1) for lane in range(LANES) for byte in range(4)]
+        return builder.bitcast(_shuffled_bytes(builder, loaded, order), _vector(_I32))
+
+    return intrinsic(lambda _, array, index: (INTS(array, types.intp), generate))
+
+
+def word_storer(size: int) -> Any:
+    """`store(array, index, words)`: the low `size` bytes of each lane, with no gaps."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        order = [4 * lane + byte for lane in range(LANES) for byte in range(size)]
+        kept = _shuffled_bytes(builder, builder.bitcast(values[2], _vector(_I8, 4 * LANES)), order)
+        target = _address(context, builder, signature.args[0], *values[:2])
+        builder.store(kept, builder.bitcast(target, kept.type.as_pointer()), align=1)
         return context.get_dummy_value()
 
-    return types.void(array, types.intp, INTS), generate
+    return intrinsic(lambda _, array, index, words: (types.void(array, types.intp, INTS), generate))
 
 
 @intrinsic
 def look_up(_: Any, table: Any, indices: Any) -> Any:
-    """Lanes of `table`, by index. One instruction on AVX-512, and slow elsewhere."""
+    """Lanes of `table`, by index. One instruction if HAS_LOOK_UP, and otherwise slow."""
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         result = values[0].type(ir.Undefined)

@@ -5,24 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic.packing import code_in_group, load_group, store_group
-from numbafp4.cpu.lanes import LANES, load, load_nibbles, store, store_nibbles
+from numbafp4.arithmetic.packing import code_in_group, load_group, respacer, store_group
+from numbafp4.cpu.lanes import LANES, word_loader, word_storer
 from numbafp4.cpu.pieces import Piece, pieces, read_only
 from numbafp4.cpu.threads import compiled, for_each
 from numbafp4.formats import ElementFormat, packed_length, packing_group
+
+# Each lane of a vector takes four codes.
+_STRIDE = 4 * LANES
 
 
 @functools.cache
 def _loops(element: ElementFormat) -> tuple[Any, Any]:
     bits, (group, size) = element.bits, packing_group(element)
+    load_codes, squeeze, store_packed = word_loader(4), respacer(bits, 8, bits), word_storer(bits // 2)
+    load_packed, spread, store_codes = word_loader(bits // 2), respacer(bits, bits, 8), word_storer(4)
 
     def pack_rows(codes: Any, data: Any) -> None:
         columns = codes.shape[1]
-        whole = columns // LANES * LANES if bits == 4 else 0
+        whole = columns // _STRIDE * _STRIDE
         for row in range(codes.shape[0]):
             line, packed = codes[row], data[row]
-            for column in range(0, whole, LANES):
-                store_nibbles(packed, column >> 1, load(line, column, LANES))
+            for column in range(0, whole, _STRIDE):
+                store_packed(packed, column * bits >> 3, squeeze(load_codes(line, column)))
             for column in range(whole, columns, group):
                 word: Any = 0
                 for i in range(group):
@@ -31,11 +36,11 @@ def _loops(element: ElementFormat) -> tuple[Any, Any]:
 
     def unpack_rows(data: Any, codes: Any) -> None:
         columns = codes.shape[1]
-        whole = columns // LANES * LANES if bits == 4 else 0
+        whole = columns // _STRIDE * _STRIDE
         for row in range(codes.shape[0]):
             line, packed = codes[row], data[row]
-            for column in range(0, whole, LANES):
-                store(line, column, LANES, load_nibbles(packed, column >> 1))
+            for column in range(0, whole, _STRIDE):
+                store_codes(line, column, spread(load_packed(packed, column * bits >> 3)))
             for column in range(whole, columns, group):
                 word = load_group(packed, column // group * size, size)
                 for i in range(group):

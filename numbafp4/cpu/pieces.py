@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, stored_as
+from numbafp4.cpu.threads import compiled
 
 # A multiple of every packing group and of the Hadamard size, so a long row can be cut anywhere on it.
 PIECE_ITEMS = 1 << 18
 
 # What the compiled loops read; NumPy turns anything else into float32, a piece at a time.
 LOOP_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
+
+# Rows a power of two apart share cache sets, which hold about this many lines.
+_TRANSPOSED_ROWS = 8
 
 
 class Piece(NamedTuple):
@@ -69,12 +73,20 @@ def read_only(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
 
 
 def _gathered(transposed: np.ndarray) -> np.ndarray:
-    """A compact copy, read in memory order: transposing straight from afar misses the cache at every item."""
-    rows, columns = transposed.shape
-    # Rows a power of two apart would still share a few cache sets.
-    compact = np.empty((columns, rows | 1), transposed.dtype)[:, :rows]
-    compact[...] = transposed.T
-    return compact.T
+    """A copy in C order. NumPy's would miss the cache at every item."""
+    compact, bits = np.empty(transposed.shape, transposed.dtype), f"u{transposed.itemsize}"
+    _transpose(transposed.T.view(bits), compact.view(bits))
+    return compact
+
+
+@compiled
+def _transpose(source: Any, target: Any) -> None:
+    for first in range(0, len(source), _TRANSPOSED_ROWS):
+        band = source[first : first + _TRANSPOSED_ROWS]
+        for column in range(band.shape[1]):
+            line = target[column, first:]
+            for row in range(len(band)):
+                line[row] = band[row, column]
 
 
 def loop_dtype(dtype: np.dtype) -> np.dtype:

@@ -12,6 +12,8 @@ from numbafp4.arithmetic.floats import FLOAT32, INFINITY, magnitude_bits, reader
 from numbafp4.arithmetic.primitives import add, float_of, maximum, select
 from numbafp4.arithmetic.scales import FOUR_OVER_SIX, is_nan, recipe_for, scaled_to_four, squared_error
 from numbafp4.blocking import HADAMARD_SIZE, Blocking
+from numbafp4.compat import inline
+from numbafp4.cpu.blocks import Place, blocks_in, columns_of, line_of, place_of, row_walker
 from numbafp4.cpu.elements import random_bits
 from numbafp4.cpu.lanes import LANES, broadcast, lane_maximum, load, store
 from numbafp4.cpu.packing import bytes_of, pack_piece
@@ -31,16 +33,27 @@ def rotate(values: Any) -> None:
 def _maxima_loop(dtype: np.dtype) -> Any:
     read = reader(dtype)
 
-    def block_maxima(values: Any, skip: int, width: int, maxima: Any) -> None:
-        """The piece starts `skip` columns into its first block."""
-        columns = values.shape[1]
-        for row in range(maxima.shape[0]):
-            for block in range(maxima.shape[1]):
-                largest, end = broadcast(0), min((block + 1) * width - skip, columns)
-                for column in range(max(block * width - skip, 0), end, LANES):
-                    value = read(load(values, row * columns + column, end - column))
-                    largest = maximum(largest, magnitude_bits(value))
-                maxima[row, block] = lane_maximum(largest)
+    @inline
+    def largest_of(values: Any, start: int, count: int) -> int:
+        largest = broadcast(0)
+        for done in range(0, count, LANES):
+            largest = maximum(largest, magnitude_bits(read(load(values, start + done, count - done))))
+        return lane_maximum(largest)
+
+    def block_maxima(values: Any, place: Any, maxima: Any) -> None:
+        columns, flat = values.shape[1], maxima.reshape(-1)
+        # Constant widths let the usual blocks unroll.
+        if place.width == 16 and columns % 16 == 0:
+            for block in range(len(flat)):
+                flat[block] = largest_of(values, 16 * block, 16)
+        elif place.width == 32 and columns % 32 == 0:
+            for block in range(len(flat)):
+                flat[block] = largest_of(values, 32 * block, 32)
+        else:
+            for row in range(maxima.shape[0]):
+                for block in range(maxima.shape[1]):
+                    start, end = columns_of(place, block, columns)
+                    maxima[row, block] = largest_of(values, row * columns + start, end - start)
 
     return compiled(block_maxima, dtype)
 
@@ -84,18 +97,16 @@ def _four_over_six_loops(element: ElementFormat, dtype: np.dtype) -> tuple[Any, 
         values: Any, place: Any, maxima: Any, scales: Any, factors: Any, matrices: Any, sums: Any
     ) -> None:
         """Add each value's squared error under the two candidates to its block's two sums, in order."""
-        first_row, first_column, rows, height, width = place
-        columns = values.shape[1]
-        errors = np.empty((2, LANES), np.float32)
+        columns, errors = values.shape[1], np.empty((2, LANES), np.float32)
         for row in range(values.shape[0]):
-            matrix, down = (first_row + row) // rows, (first_row + row) % rows // height
+            matrix, down = line_of(place, row)
             amax, working = matrices[0][matrix], matrices[1][matrix]
-            for block in range(first_column // width, (first_column + columns - 1) // width + 1):
-                at = (matrix, down, block)
+            for block in range(blocks_in(place, columns)):
+                at = (matrix, down, place.first_block + block)
                 other_scale, other_factor = scaled_to_four(maxima[at], working)
                 first, second = sums[0][at], sums[1][at]
-                end = min((block + 1) * width - first_column, columns)
-                for column in range(max(block * width - first_column, 0), end, LANES):
+                start, end = columns_of(place, block, columns)
+                for column in range(start, end, LANES):
                     x = read(load(values, row * columns + column, end - column))
                     store(errors, 0, LANES, error(x, scales[at], factors[at], amax))
                     store(errors, LANES, LANES, error(x, other_scale, other_factor, amax))
@@ -116,19 +127,19 @@ def _encode_loop(format: BlockFormat, recipe: str, mode: str, dtype: np.dtype) -
     read, apply, encode = reader(dtype), recipe_for(format, recipe).apply, encoder(format.element, mode)
     is_random = bool(Rounding(mode).width)
 
+    @inline
+    def encode_vector(at: int, count: int, factor: Any, arrays: Any) -> None:
+        values, random, codes = arrays
+        bits, spread = load(random, at, count if is_random else 0), broadcast(factor)
+        scaled = apply(read(load(values, at, count)), spread)
+        store(codes, at, count, select(is_nan(spread), 0, encode(scaled, bits)))
+
+    walk = row_walker(encode_vector)
+
     def encode_blocks(values: Any, place: Any, factors: Any, random: Any, codes: Any) -> None:
-        first_row, first_column, rows, height, width = place
-        columns = values.shape[1]
-        first_block, last_block = first_column // width, (first_column + columns - 1) // width
         for row in range(values.shape[0]):
-            line = factors[(first_row + row) // rows, (first_row + row) % rows // height]
-            for block in range(first_block, last_block + 1):
-                factor, end = line[block], min((block + 1) * width - first_column, columns)
-                kept = 0 if is_nan(factor) else 0xFF
-                for column in range(max(block * width - first_column, 0), end, LANES):
-                    at, count = row * columns + column, end - column
-                    bits = load(random, at, count if is_random else 0)
-                    store(codes, at, count, encode(apply(read(load(values, at, count)), factor), bits) & kept)
+            line = factors[line_of(place, row)][place.first_block :]
+            walk(place, row, values.shape[1], line, (values, random, codes))
 
     return compiled(encode_blocks, format, recipe, mode, dtype)
 
@@ -149,27 +160,25 @@ class _Source:
         rotate(rotated.reshape(-1))
         return read_only(rotated)
 
-    def place(self, piece: Piece) -> tuple[int, ...]:
-        blocking = self.blocking
-        return piece.row, piece.column, blocking.rows, blocking.block_rows, blocking.block_columns
+    def place(self, piece: Piece) -> Place:
+        return place_of(piece, self.blocking, self.blocking.block_rows)
 
 
 def _block_maxima(source: _Source) -> np.ndarray:
     """The float32 bits of each block's largest magnitude, as `[matrices, blocks down, blocks across]`."""
     blocking, loop, lock = source.blocking, _maxima_loop(source.dtype), threading.Lock()
-    width, across = blocking.block_columns, blocking.blocks_across
+    across = blocking.blocks_across
     maxima: np.ndarray = np.zeros((blocking.matrices * blocking.rows, across), np.int32)
 
     def run(piece: Piece) -> None:
-        first, skip = divmod(piece.column, width)
-        target = maxima[
-            piece.row : piece.row + piece.rows, first : first + -(-(skip + piece.columns) // width)
-        ]
+        place = source.place(piece)
+        blocks = slice(place.first_block, place.first_block + blocks_in(place, piece.columns))
+        target = maxima[piece.row : piece.row + piece.rows, blocks]
         if piece.columns == blocking.columns:
-            loop(source.values(piece), skip, width, target)
+            loop(source.values(piece), place, target)
             return
         own = np.empty(target.shape, np.int32)
-        loop(source.values(piece), skip, width, own)
+        loop(source.values(piece), place, own)
         with lock:  # a block may lie across pieces
             np.maximum(target, own, out=target)
 

@@ -97,7 +97,8 @@ class Call:
             views.append(unclaimed.pop(next(i for i, o in enumerate(unclaimed) if o.array is array)).view)
         inputs = [view for view in views if isinstance(view, DeviceArray)]
         places = {id(view): place for place, view in enumerate([*inputs, result])}
-        arguments, holes = [argument or 0 for argument in launch.arguments], []
+        arguments: list[Any] = [argument or 0 for argument in launch.arguments]
+        holes = []
         for index, argument in enumerate(arguments):
             is_map = isinstance(argument, TensorMap)
             if is_map or isinstance(argument, DeviceArray):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.elements import RANDOM_BITS, decoder, encoder, magnitude_rounder
+from numbafp4.arithmetic.packing import respacer
 from numbafp4.arithmetic.philox import COUNTER_BITS, generator
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, multiply, select
 from numbafp4.compat import inline
@@ -53,7 +54,7 @@ def run_encoder(encoding: Encoding) -> Callable[[tuple, Int, Int], tuple]:
 
 def _quad_encoder(encoding: Encoding) -> Callable[[tuple, tuple], Int]:
     element, spacing, mode, architecture, saturate, _ = encoding
-    respace = _respacer(element.bits, convert.spacing(element), spacing)
+    respace = respacer(element.bits, convert.spacing(element), spacing)
     if mode == "nearest" and (saturate or not element.has_nan) and convert.has_convert(element, architecture):
         nearest = convert.encode_nearest(element)
         return inline(lambda values, random: respace(nearest(values)))
@@ -101,7 +102,7 @@ def run_decoder(
     """`decode(quads)`: exact float32 values. Bits that belong to no code are ignored."""
     if convert.has_convert(element, architecture):
         hardware = convert.decode_exactly(element)
-        respace = _respacer(element.bits, spacing, convert.spacing(element))
+        respace = respacer(element.bits, spacing, convert.spacing(element))
         decode_quad = inline(lambda word: hardware(respace(word)))
     else:
         decode_one = _code_decoder(element)
@@ -128,12 +129,3 @@ def _code_decoder(element: ElementFormat) -> Callable[[Int, Int], Float]:
         return multiply(placed, whole) if fits else multiply(multiply(placed, half_way), rest)
 
     return decode_finite
-
-
-@functools.cache
-def _respacer(bits: int, before: int, after: int) -> Callable[[Int], Int]:
-    mask = (1 << bits) - 1
-    if before == after == bits:
-        return i32
-    move = fold(inline(lambda i, moved, word: i32(moved | ((word >> i * before) & mask) << i * after)), 4)
-    return inline(lambda word: move(i32(0), word))

@@ -7,8 +7,8 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import magnitude_bits
 from numbafp4.arithmetic.hadamard import rotate_back
-from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum, multiply
-from numbafp4.arithmetic.scales import multiplier_for, scaled_value
+from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, minimum, multiply
+from numbafp4.arithmetic.scales import multiplier_for, safe_multiplier, scaled_value
 from numbafp4.blocking import Blocking
 from numbafp4.compat import inline
 from numbafp4.formats import BlockFormat
@@ -72,7 +72,7 @@ def dequantize_kernel(format: BlockFormat, target: Target, architecture: str) ->
         patch_storer(target.dtype, run, target.transposed),
     )
     multiply_run, saturate_run = map_values(multiply, run), map_values(scaled_value, run)
-    cannot_overflow = int(bits_of(2.0 ** (124 - element.emax)))  # even after a rotation, which may quadruple
+    cannot_overflow = safe_multiplier(element)
     finish = rotate_back if target.hadamard else inline(lambda values, saturate: values)
 
     @inline
