@@ -1,0 +1,14 @@
+"""Every Python example in the README and the docs runs. A page's examples share their names."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+@pytest.mark.parametrize("page", sorted(page for page, examples in PAGES.items() if examples))
+def test_examples(page):
+    exec("\n".join(PAGES[page]), {"__name__": __name__})
