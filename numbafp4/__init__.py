@@ -4,6 +4,7 @@ from numbafp4.formats import BlockFormat, ElementFormat, get_format
 from numbafp4.ops.blocks import dequantize, quantize, stack
 from numbafp4.ops.comparison import compare
 from numbafp4.ops.elements import decode, encode, pack, unpack
+from numbafp4.ops.moe import moe
 from numbafp4.ops.products import grouped_gemm, linear
 from numbafp4.ops.swizzle import swizzle_scales, unswizzle_scales
 from numbafp4.ops.weights import prepare
@@ -23,6 +24,7 @@ __all__ = [
     "get_format",
     "grouped_gemm",
     "linear",
+    "moe",
     "pack",
     "prepare",
     "quantize",

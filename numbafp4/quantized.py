@@ -201,15 +201,18 @@ class PreparedWeights(_Immutable):
 
     format: BlockFormat
     shape: tuple[int, ...]
+    _blocking: Blocking  # with an axis of experts
     _buffer: Operand
 
     def __init__(self, *arguments: object, **options: object) -> None:
         raise TypeError("PreparedWeights are made by prepare()")
 
     @classmethod
-    def _wrap(cls, format: BlockFormat, shape: tuple[int, ...], buffer: Any) -> "PreparedWeights":
+    def _wrap(cls, shape: tuple[int, ...], blocking: Blocking, buffer: Any) -> "PreparedWeights":
         prepared = object.__new__(cls)
-        vars(prepared).update(format=format, shape=shape, _buffer=Operand(buffer, "w"))
+        vars(prepared).update(
+            format=blocking.format, shape=shape, _blocking=blocking, _buffer=Operand(buffer, "w")
+        )
         return prepared
 
     @property

@@ -86,3 +86,15 @@ def fast_device(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["cpu", _CUDA, pytest.param("mma", marks=pytest.mark.gpu)])
+def backend(request):
+    """The `device` for a product. A GPU has a second turn, held to the `mma.sync` family."""
+    if request.param != "mma":
+        yield request.param
+        return
+    from numbafp4.kernels import gemm
+
+    with gemm.forced(gemm.MmaTile):
+        yield "cuda"

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import ctypes
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,7 @@ from greenlet import getcurrent, greenlet
 from numbafp4.ptx.machine import current_thread
 from numbafp4.runtime.kernel import Pointer
 from numbafp4.runtime.queue import GPU
-from numbafp4.runtime.simulator import SimulatorQueue
+from numbafp4.runtime.simulator import SimulatorQueue, simulated_argument
 
 
 class Block:
@@ -22,7 +23,7 @@ class Block:
         self.index, self.blocks, self.threads = index, blocks, threads
         self.shared = np.full(shared_bytes, 0xFF, np.uint8)
         self.bounds = [array.bounds() for array in arrays]
-        self.meetings, self.arrivals = defaultdict(dict), 0
+        self.meetings, self.combined, self.arrivals = defaultdict(dict), {}, 0
 
     def run(self, function, *arguments):
         results = [None] * self.threads
@@ -47,7 +48,7 @@ class Block:
 
 class Thread:
     def __init__(self, block, index):
-        self._block, self._visits = block, Counter()
+        self._block, self._visits, self.copies = block, Counter(), [[]]
         self.index, self.lane, self.block, self.blocks = index, index % 32, block.index, block.blocks
 
     def _gather(self, place, count, value=None):
@@ -65,6 +66,13 @@ class Thread:
         meeting = self._gather(("warp", first), 32, value)
         return [meeting[first + lane] for lane in range(32)]
 
+    def combine(self, value, function):
+        lanes, key = self.exchange(value), self.index - self.lane
+        visit = self._visits["warp", key]
+        if self._block.combined.get(key, (None,))[0] != visit:
+            self._block.combined[key] = visit, function(lanes)
+        return self._block.combined[key][1]
+
     def meet(self, barrier, count):
         self._gather(("barrier", barrier), count)
 
@@ -78,34 +86,37 @@ class Thread:
 
 
 class ModelQueue(SimulatorQueue):
-    """Runs kernels that address memory through instructions alone, and refuses the portable ones."""
+    """Portable kernels that stride over their work run as one thread, if they are allowed at all."""
 
-    def __init__(self, architecture):
-        self.gpu = GPU(0, "instruction models", architecture, multiprocessors=2)
-        self.arrays, self.launched = [], []
+    def __init__(self, architecture, allows_portable):
+        self.gpu = GPU(0, "instruction models", architecture, multiprocessors=1)
+        self.arrays, self.launched, self.allows_portable = [], [], allows_portable
 
     def temporary(self, shape, dtype):
         self.arrays.append(super().temporary(shape, dtype))
         return self.arrays[-1]
 
+    @np.errstate(all="ignore")
     def launch(self, kernel, blocks, *arguments):
         if not blocks:
             return
-        assert not any(isinstance(p, Pointer) and p.items for p in kernel.parameters), (
-            f"{kernel.name} is portable"
-        )
         self.launched.append(kernel.name)
+        if any(isinstance(parameter, Pointer) and parameter.items for parameter in kernel.parameters):
+            assert self.allows_portable, f"{kernel.name} is portable"
+            one_thread = SimpleNamespace(grid=lambda _: 0, gridsize=lambda _: 1)
+            with mock.patch.dict(kernel.function.__globals__, cuda=one_thread):
+                kernel.function(*map(simulated_argument, kernel.parameters, arguments))
+            return
         values = [np.int64(getattr(argument, "pointer", argument or 0)) for argument in arguments]
-        with np.errstate(all="ignore"):
-            for index in range(blocks):
-                Block(index, blocks, kernel.threads, kernel.shared_bytes, self.arrays).run(
-                    kernel.function, *values
-                )
+        for index in range(blocks):
+            Block(index, blocks, kernel.threads, kernel.shared_bytes, self.arrays).run(
+                kernel.function, *values
+            )
 
 
 @contextlib.contextmanager
-def modelled(architecture):
+def modelled(architecture, allows_portable=False):
     """Inside, `device="cuda"` with host arrays runs on the models."""
-    queue = ModelQueue(architecture)
+    queue = ModelQueue(architecture, allows_portable)
     with mock.patch("numbafp4.runtime.site.open_queue", lambda *_: queue):
         yield queue

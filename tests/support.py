@@ -62,7 +62,7 @@ def assert_same(actual, expected):
 
 
 def assert_exact_product(actual, x, q, counts, bias=None):
-    actual = on_host(actual)
+    actual, x = on_host(actual), reference.dequantize(x) if isinstance(x, nf.QuantizedArray) else x
     with np.errstate(over="ignore"):
         expected = reference.grouped_gemm(x, reference.dequantize(q), counts, bias).astype(actual.dtype)
     np.testing.assert_array_equal(actual.astype(np.float64), expected.astype(np.float64), strict=True)
@@ -124,3 +124,58 @@ def run_python(code, env=None, check=True):
     )
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+# Formats with the blocks that tensor cores take, and then some that only the portable kernel does.
+USUAL_BLOCKS = [
+    *[(name, None) for name in BLOCK_FORMATS],
+    ("mxfp4", 16),
+    ("mxfp8", "row"),
+    ("nvfp4", (16, 16)),
+    ("fp8", "row"),
+    ("fp8", 128),
+    ("fp8_e5m2", (128, 128)),
+]
+UNUSUAL_BLOCKS = [("mxfp6_e2m3", 5), ("nvfp4", 24), ("fp8", (3, 64))]
+
+
+def exact_operand(rng, shape, format, block=None, hadamard=False):
+    """Small integers and halves under scales near 1, so that sums of products are exact in any order."""
+    like = reference.quantize(np.zeros(shape), format, block=block)
+    element, family = nf.get_format(format).element.name, reference.blocks.FORMATS[format][0]
+    codes = reference.encode(rng.choice([-3, -2, -1.5, -1, 0, 0.5, 1, 2], shape), element)
+    choices = {
+        "mx": np.uint8([126, 127, 128]),
+        "nv": np.uint8([0x30, 0x38, 0x3C, 0xB8, 0]),
+        "fp8": np.float32([0.5, 1, -3]),
+    }
+    global_scale = (
+        None if like.global_scale is None else np.asarray(rng.choice(np.float32([0.5, 3]), shape[:-2]))
+    )
+    scales = rng.choice(choices[family], like.scales.shape)
+    parts = (reference.pack(codes, element), scales, global_scale)
+    return nf.QuantizedArray(format, *parts, shape=shape, block=block, hadamard=hadamard)
+
+
+def every_weight(format, unusual, step=1):
+    """One column with each code under each scale, where bfloat16 holds the weight as a normal number.
+
+    Unless `unusual`, it keeps to finite codes and to scales below 1.
+    """
+    record = nf.get_format(format)
+    element, family = record.element.name, reference.blocks.FORMATS[format][0]
+    scales = np.float32([1, -0.375]) if family == "fp8" else np.arange(256, dtype=np.uint8)
+    codes, scales = (grid.reshape(-1, 1) for grid in np.meshgrid(np.arange(1 << record.element.bits), scales))
+    values, factors = (
+        reference.decode(codes, element),
+        reference.decode(scales, record.scale.name) if record.scale else scales,
+    )
+    with np.errstate(invalid="ignore"):
+        sizes = np.abs(values.astype(np.float64) * factors)
+    kept = ~np.isfinite(sizes) | (sizes == 0) | ((sizes >= 2.0**-126) & (sizes < 2.0**128))
+    kept &= ~(np.isinf(values) & (factors == 0)) & (unusual | (np.isfinite(values) & ~(factors >= 1)))
+    data, scales = reference.pack(codes[kept][::step, None], element), scales[kept][::step, None]
+    global_scale = 1.0 if record.has_global_scale else None
+    return nf.QuantizedArray(
+        format, data, scales, global_scale, shape=(len(data), 1), block="row" if family == "fp8" else None
+    )

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
 
 
 @pytest.mark.parametrize("page", sorted(page for page, examples in PAGES.items() if examples))

@@ -54,7 +54,7 @@ def gpu_name(gpu: GPU) -> str:
 
 
 def product_kernel(gpu: GPU, compute_dtype: np.dtype = BFLOAT16) -> str:
-    return kernels("gemm").choose_tile(gpu, 1, 1, 1, 1, compute_dtype).family
+    return kernels("gemm").family_for(gpu, compute_dtype).DESCRIPTION
 
 
 def _toolchain() -> str:
@@ -79,7 +79,7 @@ def _kernels_on(gpu: GPU) -> dict[str, str]:
     general = "portable kernels"
     streaming = f"streaming kernels; {general} for unusual shapes and blocks" if architecture else general
     return {
-        "  linear, grouped_gemm": product_kernel(gpu),
+        "  linear, grouped_gemm, moe": product_kernel(gpu),
         "    with compute_dtype=float32": product_kernel(gpu, FLOAT32),
         "  encode, decode, quantize, dequantize": streaming,
         "    converts": formats_with(has_convert),

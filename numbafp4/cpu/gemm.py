@@ -5,34 +5,25 @@ and sums patches of a few rows by four channels in registers, with vectors along
 summed in the same order, whatever the other rows and the number of threads.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.elements import decoder
-from numbafp4.arithmetic.floats import BFLOAT16, SIGN, from_bfloat16, to_bfloat16
-from numbafp4.arithmetic.primitives import bits_of, float_of, multiply
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32, from_bfloat16, to_bfloat16
 from numbafp4.compat import inline
-from numbafp4.cpu.lanes import (
-    HAS_LOOK_UP,
-    LANES,
-    REGISTERS,
-    broadcast,
-    lane_numbers,
-    lane_sum,
-    load,
-    load_nibbles,
-    look_up,
-    multiply_add,
-    store,
-)
+from numbafp4.cpu.dequantize import dequantize
+from numbafp4.cpu.lanes import LANES, REGISTERS, broadcast, lane_sum, load, multiply_add, store
+from numbafp4.cpu.panels import UNROLLED_WIDTHS, row_decoder
 from numbafp4.cpu.pieces import read_only
+from numbafp4.cpu.quantize import rotate
 from numbafp4.cpu.threads import compiled, for_each, thread_count
-from numbafp4.formats import E2M1, E8M0
+from numbafp4.formats import BlockFormat
+from numbafp4.operands import Packed, Weights
 from numbafp4.unroll import collect, for_each_group, map_groups
 
-_BLOCK = 32
 _PATCH_CHANNELS = 4
 _PATCH_ROWS = (REGISTERS - _PATCH_CHANNELS) // _PATCH_CHANNELS - (LANES == 16)
 # A patch's rows stay in L1 while a panel streams past them from L2.
@@ -41,39 +32,11 @@ _PANEL_DEPTH, _PANEL_CHANNELS = 1024, 64
 _PANEL_PITCH = _PANEL_DEPTH + 16
 _TASK_ROWS, _TASK_CHANNELS, _TASK_X_BYTES = 256, 1024, 8 << 20
 
-_decode_code, _decode_scale = decoder(E2M1), decoder(E8M0)
-
 
 class _Task(NamedTuple):
     expert: int
     rows: slice
     channels: slice
-
-
-@inline
-def _decode_row(data: Any, scales: Any, channel: int, start: int, end: int, panel: Any, at: int) -> None:
-    """Weights `start` to `end` of one channel, and zeros up to a whole vector."""
-    row_start, whole = channel * data.shape[1], (end - start) // _BLOCK
-    for block in range(whole):
-        scale = _decode_scale(scales[channel, start // _BLOCK + block])
-        for vector in range(_BLOCK // LANES):
-            column = block * _BLOCK + vector * LANES
-            codes = load_nibbles(data, row_start + (start + column >> 1))
-            if LANES == 16:  # one vector holds the value of every code
-                weights = look_up(multiply(_decode_code(lane_numbers()), scale), codes)
-            elif HAS_LOOK_UP:  # or of every magnitude
-                magnitudes = look_up(multiply(_decode_code(lane_numbers()), scale), codes & 7)
-                weights = float_of(bits_of(magnitudes) | (codes << 28) & SIGN)
-            else:
-                weights = multiply(_decode_code(codes), scale)
-            store(panel, at + column, LANES, weights)
-    for column in range(start + whole * _BLOCK, end):
-        code = data[channel, column >> 1] >> 4 * (column & 1) & 0xF
-        panel[at + column - start] = multiply(
-            _decode_code(code), _decode_scale(scales[channel, column // _BLOCK])
-        )
-    for column in range(end - start, (end - start + LANES - 1) // LANES * LANES):
-        panel[at + column] = 0
 
 
 def _patch_summer(rows: int) -> Callable[[Any], None]:
@@ -115,31 +78,39 @@ _add_1_row, _add_2_rows, _add_3_rows, _add_whole_patch = map(_patch_summer, (1, 
 
 
 @compiled
-def _multiply(x: Any, k: int, data: Any, scales: Any, panel: Any, totals: Any) -> None:
-    """`totals += x @ weights.T`. Rows of `x` and `totals` are padded to whole vectors and patches."""
-    rows, channels = x.shape[0], data.shape[0]
-    # With few rows a weight is used too little to be worth keeping, so the panel shrinks to fit L1.
-    width = _PANEL_CHANNELS if rows > _PATCH_ROWS else _PATCH_CHANNELS
-    for first in range(0, channels, width):
-        count = min(width, channels - first)
-        for start in range(0, k, _PANEL_DEPTH):
-            depth = min(_PANEL_DEPTH, k - start)
-            for i in range(count):
-                _decode_row(data, scales, first + i, start, start + depth, panel, i * _PANEL_PITCH)
-            row = 0
-            while row < rows:
-                height = _PATCH_ROWS if rows - row >= _PATCH_ROWS else min(rows - row, 3)
-                for i in range(0, count, _PATCH_CHANNELS):
-                    operands = (x, row, start, depth, panel, i * _PANEL_PITCH, totals, first + i)
-                    if height == _PATCH_ROWS:
-                        _add_whole_patch(operands)
-                    elif height == 3:
-                        _add_3_rows(operands)
-                    elif height == 2:
-                        _add_2_rows(operands)
-                    else:
-                        _add_1_row(operands)
-                row += height
+def _add_panel(x: Any, start: int, depth: int, panel: Any, totals: Any, first: int, count: int) -> None:
+    rows, row = x.shape[0], 0
+    while row < rows:
+        height = _PATCH_ROWS if rows - row >= _PATCH_ROWS else min(rows - row, 3)
+        for i in range(0, count, _PATCH_CHANNELS):
+            operands = (x, row, start, depth, panel, i * _PANEL_PITCH, totals, first + i)
+            if height == _PATCH_ROWS:
+                _add_whole_patch(operands)
+            elif height == 3:
+                _add_3_rows(operands)
+            elif height == 2:
+                _add_2_rows(operands)
+            else:
+                _add_1_row(operands)
+        row += height
+
+
+@functools.cache
+def _product_loop(format: BlockFormat, known_width: int) -> Any:
+    decode_row = row_decoder(format, known_width)
+
+    def multiply(x: Any, k: int, weights: Any, panel: Any, totals: Any) -> None:
+        """`totals += x @ weights.T`. Rows of `x` and `totals` are padded to whole vectors and patches."""
+        channels, width = len(weights[0]), len(panel) // _PANEL_PITCH
+        for first in range(0, channels, width):
+            count = min(width, channels - first)
+            for start in range(0, k, _PANEL_DEPTH):
+                depth = min(_PANEL_DEPTH, k - start)
+                for i in range(count):
+                    decode_row(weights, first + i, start, depth, panel, i * _PANEL_PITCH)
+                _add_panel(x, start, depth, panel, totals, first, count)
+
+    return compiled(multiply, format, known_width)
 
 
 @compiled
@@ -171,31 +142,54 @@ def _tasks(offsets: np.ndarray, n: int, k: int) -> Iterator[_Task]:
                 )
 
 
-def multiply_grouped(
-    x: np.ndarray,
-    data: np.ndarray,
-    scales: np.ndarray,
-    offsets: np.ndarray,
-    bias: np.ndarray | None,
-    out: np.ndarray,
-    compute_dtype: np.dtype,
-) -> None:
-    """`x` is `[rows, K]`, the weights `[E, N, ...]`, `bias` `[E, N]` and `out` `[rows, N]`; any strides."""
-    k = x.shape[1]
+def _scales_of(packed: Packed, task: _Task) -> tuple[np.ndarray, Any]:
+    """A row of scales for each of a task's channels, and what is left to multiply their sums by."""
+    blocking, scales = packed.blocking, packed.scales[task.expert]
+    if blocking.format.scale is not None:
+        return read_only(scales[task.channels]), 1 if packed.global_scale is None else packed.global_scale[
+            task.expert
+        ]
+    scales = scales[np.arange(task.channels.start, task.channels.stop) // blocking.rows_per_scale]
+    inner, outer = (np.ones_like(scales), scales[:, 0]) if blocking.blocks_across == 1 else (scales, 1)
+    return read_only(inner, FLOAT32).view(np.int32), outer
 
+
+def _decoded(x: Packed) -> np.ndarray:
+    """As they were quantised: rotated values stay rotated."""
+    values = np.empty(x.blocking.shape, np.float32)
+    dequantize(x[1:], dataclasses.replace(x.blocking, hadamard=False), values)
+    return values
+
+
+def multiply_grouped(
+    x: np.ndarray | Packed, weights: Weights, offsets: np.ndarray, out: np.ndarray, compute_dtype: np.dtype
+) -> None:
+    """`x` is `[..., K]` and `out` is `[rows, N]`. Any strides will do."""
+    blocking, packed, bias = weights
+    assert isinstance(packed, Packed)
+    (experts, n, k), width, is_float = blocking.shape, blocking.block_columns, isinstance(x, np.ndarray)
+    values = (x if isinstance(x, np.ndarray) else _decoded(x)).reshape(len(out), k)
+    multiply = _product_loop(blocking.format, width if width in UNROLLED_WIDTHS else 0)
+
+    @np.errstate(all="ignore")
     def run(task: _Task) -> None:
         rows, channels = task.rows.stop - task.rows.start, task.channels.stop - task.channels.start
         staged = _aligned_zeros(rows, -(-k // LANES) * LANES)
-        totals = np.zeros((rows, -(-channels // _PATCH_CHANNELS) * _PATCH_CHANNELS), np.float32)
+        staged[:, :k] = values[task.rows]
+        if is_float and blocking.hadamard:
+            rotate(staged.reshape(-1))
+        if is_float and compute_dtype == BFLOAT16:
+            _round_to_bfloat16(staged)
+        # With few rows a weight is used too little to be worth keeping, so the panel shrinks to fit L1.
         panel = _aligned_zeros(_PANEL_CHANNELS if rows > _PATCH_ROWS else _PATCH_CHANNELS, _PANEL_PITCH)
-        weights = [read_only(part[task.expert, task.channels]) for part in (data, scales)]
-        with np.errstate(all="ignore"):
-            staged[:, :k] = x[task.rows]
-            if compute_dtype == BFLOAT16:
-                _round_to_bfloat16(staged)
-            _multiply(staged, k, *weights, panel.reshape(-1), totals)
-            if bias is not None:
-                totals[:, :channels] += bias[task.expert, task.channels].astype(np.float32)
-            out[task.rows, task.channels] = totals[:, :channels]
+        totals = np.zeros((rows, -(-channels // _PATCH_CHANNELS) * _PATCH_CHANNELS), np.float32)
+        data, (scales, factors) = read_only(packed.data[task.expert, task.channels]), _scales_of(packed, task)
+        multiply(
+            staged, k, (data, scales, width, np.empty(_PANEL_PITCH, np.float32)), panel.reshape(-1), totals
+        )
+        totals = totals[:, :channels] * factors
+        if bias is not None:
+            totals += np.broadcast_to(bias, (experts, n))[task.expert, task.channels].astype(np.float32)
+        out[task.rows, task.channels] = totals
 
-    for_each(run, _tasks(offsets, out.shape[1], k))
+    for_each(run, _tasks(offsets, n, k))

@@ -208,22 +208,27 @@ def store(_: Any, array: Any, index: Any, count: Any, lanes: Any) -> Any:
     return types.void(array, types.intp, types.intp, lanes), generate
 
 
-@intrinsic
-def load_nibbles(_: Any, array: Any, index: Any) -> Any:
-    """A whole vector of 4-bit codes, low nibble first, from the byte at `index`."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        narrow, wide = (_vector(ir.IntType(bits), LANES // 2) for bits in (8, 64))
-        source = builder.bitcast(_address(context, builder, array, *values), narrow.as_pointer())
-        pairs = builder.zext(builder.load(source, align=1), wide)
-        spread = builder.or_(pairs, builder.shl(pairs, wide([28] * (LANES // 2))))
-        return builder.and_(builder.bitcast(spread, _vector(_I32)), _splat(builder, _I32(0xF)))
-
-    return INTS(array, types.intp), generate
-
-
 def _shuffled_bytes(builder: Any, value: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(value, value, _vector(_I32, len(order))(order))
+
+
+def code_loader(bits: int) -> Any:
+    """`load(array, index)`: a whole vector of packed codes, from the byte at `index`."""
+    size, starts = bits * LANES // 8, [lane * bits for lane in range(LANES)]
+    # Each lane takes the word that its code starts in, or for 6 bits the bytes from its first on.
+    firsts = [start // 8 if bits == 6 else start // 32 * 4 for start in starts]
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        source = _address(context, builder, signature.args[0], *values)
+        loaded = builder.load(builder.bitcast(source, _vector(_I8, size).as_pointer()), align=1)
+        if bits == 8:
+            return builder.zext(loaded, _vector(_I32))
+        order = [min(first + byte, size - 1) for first in firsts for byte in range(4)]
+        words = builder.bitcast(_shuffled_bytes(builder, loaded, order), _vector(_I32))
+        shifts = _vector(_I32)([start - 8 * first for start, first in zip(starts, firsts, strict=True)])
+        return builder.and_(builder.lshr(words, shifts), _splat(builder, _I32((1 << bits) - 1)))
+
+    return intrinsic(lambda _, array, index: (INTS(array, types.intp), generate))
 
 
 def word_loader(size: int) -> Any:
@@ -253,16 +258,11 @@ def word_storer(size: int) -> Any:
 
 @intrinsic
 def look_up(_: Any, table: Any, indices: Any) -> Any:
-    """Lanes of `table`, by index. One instruction if HAS_LOOK_UP, and otherwise slow."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        result = values[0].type(ir.Undefined)
-        for lane in map(_I32, range(LANES)):
-            item = builder.extract_element(values[0], builder.extract_element(values[1], lane))
-            result = builder.insert_element(result, item, lane)
-        return result
-
-    return FLOATS(FLOATS, INTS), generate
+    """Lanes of `table`, by the low bits of each index. It needs HAS_LOOK_UP."""
+    name = "llvm.x86.avx512.permvar.sf.512" if LANES == 16 else "llvm.x86.avx2.permps"
+    return FLOATS(FLOATS, INTS), lambda context, builder, _, values: _call(
+        builder, name, values[0].type, *values
+    )
 
 
 @intrinsic

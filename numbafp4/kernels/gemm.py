@@ -3,32 +3,38 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic.floats import BFLOAT16
-from numbafp4.kernels import repack
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
+from numbafp4.kernels import repack, tokens
 from numbafp4.kernels.convert import contiguous
-from numbafp4.kernels.hopper import cost
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper.tile import HopperTile
+from numbafp4.kernels.mma import kernel as mma
+from numbafp4.kernels.mma.tile import MmaTile
 from numbafp4.kernels.portable import gemm as portable
 from numbafp4.kernels.portable.gemm import PortableTile
-from numbafp4.kernels.product import Product
-from numbafp4.ptx.architectures import HOPPER
+from numbafp4.kernels.product import Product, Tokens
+from numbafp4.kernels.slabs import layout_of
+from numbafp4.operands import Packed, Weights
+from numbafp4.ptx.architectures import ARCHITECTURES, FROM_ADA, HOPPER
 from numbafp4.runtime import replay
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
-Tile = HopperTile | PortableTile
+Tile = HopperTile | MmaTile | PortableTile
 
-_forced: ContextVar[Tile | None] = ContextVar("forced_tile", default=None)
+_FAMILIES = {HopperTile: hopper, MmaTile: mma, PortableTile: portable}
+_forced: ContextVar[tuple[Any, Tile | None]] = ContextVar("forced_kernel", default=(None, None))
 
 
 @contextlib.contextmanager
-def forced(tile: Tile) -> Iterator[None]:
-    """For tests and tuning: every product inside uses this tile, and so its family."""
-    token = _forced.set(tile)
+def forced(choice: Tile | type[Tile]) -> Iterator[None]:
+    """For tests and tuning: products inside use this tile, or any of this class, wherever it can serve."""
+    is_class = isinstance(choice, type)
+    token = _forced.set((_FAMILIES[choice], None) if is_class else (_FAMILIES[type(choice)], choice))  # type: ignore
     replay.forget()
     try:
         yield
@@ -37,48 +43,48 @@ def forced(tile: Tile) -> Iterator[None]:
         replay.forget()
 
 
-def choose_tile(gpu: GPU, rows: int, experts: int, n: int, k: int, compute_dtype: np.dtype) -> Tile:
-    if gpu.architecture in HOPPER and compute_dtype == BFLOAT16:
-        return cost.choose_tile(rows, experts, n, k, gpu.multiprocessors)
-    return portable.choose_tile(rows, experts, gpu)
+def family_for(gpu: GPU, compute_dtype: np.dtype) -> Any:
+    """The module whose `multiply_grouped` serves the usual blocks."""
+    if compute_dtype != BFLOAT16 or gpu.architecture not in ARCHITECTURES:
+        return portable
+    return _forced.get()[0] or (hopper if gpu.architecture in HOPPER else mma)
+
+
+def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute_dtype: np.dtype) -> Any:
+    is_usual = weights.blocking.columns and tokens.suits_tensor_cores(x, layout_of(weights.blocking))
+    return family_for(gpu, compute_dtype) if is_usual else portable
 
 
 def multiply(
     queue: Queue,
-    x: View,
-    weights: DeviceArray | tuple[View, View],
+    x: DeviceArray | Packed,
+    weights: Weights,
     groups: View | None,
-    bias: View | None,
     out: DeviceArray,
-    rows: int,
-    experts: int,
-    n: int,
-    k: int,
     compute_dtype: np.dtype,
+    gated: bool = False,
 ) -> None:
-    """`weights` are slabs, or packed data and scales. Operands on the host are copied to the GPU."""
+    """Weights and groups on the host are copied to the GPU. Only the tensor-core families can be `gated`."""
     if not out.nbytes:
         return
-    if isinstance(weights, tuple):
-        buffer = queue.temporary((repack.size_of(weights[0], k),), np.uint8)
-        repack.repack(queue, *weights, k, buffer)
-        weights = buffer
-    product = Product(
-        queue.resident(x),
-        weights,
-        None if groups is None else contiguous(queue, queue.resident(groups)),
-        None if bias is None else contiguous(queue, queue.resident(bias)),
-        out,
-        rows,
-        experts,
-        n,
-        k,
-        compute_dtype,
+    blocking, slabs, bias = weights
+    layout, (_, n, k) = layout_of(blocking), blocking.shape
+    if isinstance(slabs, Packed):
+        slabs, packed = queue.temporary((layout.nbytes,), np.uint8), slabs
+        repack.repack(queue, packed, slabs)
+    family = family_of(queue.gpu, x, weights, compute_dtype)
+    if not isinstance(x, Packed):
+        values = tokens.rotated(queue, x) if blocking.hadamard else x
+        is_ready = family is not portable or values.dtype == BFLOAT16
+        operand = Tokens(values if is_ready else contiguous(queue, values, compute_dtype))
+    elif family is portable:
+        operand = Tokens(tokens.decoded(queue, x, FLOAT32))
+    else:
+        as_fp8 = queue.gpu.architecture in FROM_ADA and tokens.are_fp8(x, layout)
+        operand = tokens.unrounded(queue, x, as_fp8)
+    groups, bias = (
+        None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, bias)
     )
-    tile = _forced.get() or choose_tile(queue.gpu, rows, experts, n, k, compute_dtype)
-    if isinstance(tile, PortableTile):
-        portable.multiply_grouped(queue, product, tile)
-    elif k:
-        hopper.multiply_grouped(queue, product, tile)
-    else:  # the copy engine cannot describe an empty matrix
-        portable.multiply_grouped(queue, product, portable.choose_tile(rows, experts, queue.gpu))
+    product = Product(operand, slabs, layout, groups, bias, out, out.size // out.shape[-1], n, k, gated)
+    chosen, tile = _forced.get()
+    family.multiply_grouped(queue, product, tile if family is chosen else None)

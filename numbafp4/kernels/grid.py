@@ -9,6 +9,9 @@ from numbafp4.runtime.queue import GPU
 # The simulator starts an operating-system thread for each GPU thread.
 THREADS = 4 if SIMULATED else 256
 
+# Its threads race to create a shared array, and agree on it only when they ask again.
+SHARED_REQUESTS = 2 if SIMULATED else 1
+
 _BLOCKS_PER_MULTIPROCESSOR = 2 if SIMULATED else 64
 
 

@@ -2,28 +2,36 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
+from numbafp4.formats import ElementFormat
+from numbafp4.kernels.slabs import Layout
 from numbafp4.runtime.views import DeviceArray
 
 
-class Product(NamedTuple):
-    """`out[rows of e] = x[rows of e] @ weights[e].T + bias[e]`. Only `x` may have strides."""
+class Tokens(NamedTuple):
+    """`values` is `[..., k]` with any strides: floats, or the codes of an FP8 `element`."""
 
-    x: DeviceArray  # [..., k], of any float or integer dtype
-    weights: DeviceArray  # slabs
+    values: DeviceArray
+    element: ElementFormat | None = None
+    factors: DeviceArray | None = None  # [spans of K, rows and some to spare]
+
+
+class Product(NamedTuple):
+    """`out[rows of e] = x[rows of e] @ weights[e].T + bias[e]`, then GPT-OSS's activation if `gated`."""
+
+    x: Tokens
+    weights: DeviceArray
+    layout: Layout
     groups: DeviceArray | None  # counts or offsets, of any integer dtype; None gives expert 0 every row
     bias: DeviceArray | None  # [experts, n] or [n]
     out: DeviceArray
     rows: int
-    experts: int
     n: int
     k: int
-    compute_dtype: np.dtype
+    gated: bool
 
     @property
     def has_counts(self) -> bool:
-        return self.groups is not None and self.groups.shape[0] == self.experts
+        return self.groups is not None and self.groups.shape[0] == self.layout.experts
 
     @property
     def bias_pitch(self) -> int:

@@ -1,100 +1,182 @@
-"""Rearranging packed MXFP4 weights into slabs."""
+"""Rearranging packed weights into slabs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda, inline
-from numbafp4.kernels import slabs
+from numbafp4.formats import E4M3, E8M0
 from numbafp4.kernels.convert import contiguous
+from numbafp4.kernels.factors import fill_factors
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.kernels.slabs import CODE_BYTES, HEADER_BYTES, NAN_SCALE, SLAB_BYTES, SLAB_K, STRIP
+from numbafp4.kernels.slabs import (
+    HEADER_BYTES,
+    SLAB_K,
+    STRIP,
+    Codes,
+    Layout,
+    layout_of,
+    pack_fragment,
+    scale_coder,
+    span_of,
+)
+from numbafp4.operands import Packed
 from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
 from numbafp4.runtime.queue import Queue
-from numbafp4.runtime.views import DeviceArray, View
+from numbafp4.runtime.views import DeviceArray
 
 cuda = import_cuda()
 
-_PADDING_SCALE = 127
 _STAGING_BYTES = 64 << 20
 
 
-@inline
-def _scale(scales: Items, row: int, block: int, k: int) -> Int:
-    """`row` is negative for a channel past the last."""
-    if row < 0 or 32 * block >= k:
-        return i32(_PADDING_SCALE)
-    return i32(scales[row * ((k + 31) // 32) + block])
+def _readers(codes: Codes) -> tuple[Callable[..., Int], Callable[..., Int]]:
+    """`scale_at(source, row, column)` and `codes_at(source, row, column)`: those of one register.
 
+    `row` is negative for a channel past the last. Codes past the edges are zero, whatever the padding holds.
+    """
+    bits, has_scales, is_e4m3 = codes.element.bits, codes.scale is not None, codes.scale == E4M3
+    sign, max_code, count = 1 << bits - 1, codes.element.max_code, 2 if bits == 4 else 4
+    spacing, ordinary_scale = 4 if bits == 4 else 8, 0x38 if is_e4m3 else 64
 
-@inline
-def _pair(data: Items, row: int, column: int, k: int, scale: Int) -> Int:
-    """Two codes from an even `column` on; zero past the edges, whatever the caller's padding holds."""
-    if row < 0 or column >= k or scale == NAN_SCALE:
-        return i32(0)
-    return i32(data[row * ((k + 1) // 2) + column // 2]) & (0xF if column + 1 == k else 0xFF)
+    @inline
+    def scale_at(source: Any, row: int, column: int) -> Int:
+        _, scales, _, k, _, width = source
+        if not has_scales or row < 0 or column >= k:
+            return i32(ordinary_scale)
+        return i32(scales[row * ((k + width - 1) // width) + column // width])
 
-
-def _repack(data: Items, scales: Items, header: Items, words: Items, count: int, n: int, k: int) -> None:
-    strips, depth = (n + STRIP - 1) // STRIP, (k + SLAB_K - 1) // SLAB_K
-    for index in range(cuda.grid(1), count, cuda.gridsize(1)):
-        # Neighbouring warps go along K, where the rows that they read continue.
-        thread, along = index % 128, index // 128 % depth
-        strip, expert = index // 128 // depth % strips, index // 128 // depth // strips
-        channel = strip * STRIP + thread // 4 * 2
-        first = expert * n + channel if channel < n else -1
-        second = first + 1 if channel + 1 < n else -1
-        slab = ((expert * depth + along) * strips + strip) * (SLAB_BYTES // 4)
-        stored = 0
-        for block in range(2):
-            scale0, scale1 = (
-                _scale(scales, first, 2 * along + block, k),
-                _scale(scales, second, 2 * along + block, k),
+    @inline
+    def codes_at(source: Any, row: int, column: int) -> Int:
+        data, _, header, k, row_bytes, _ = source
+        scale, joined = scale_at(source, row, column), i32(0)
+        # A stored scale has no sign and is never zero, so the codes take those on.
+        is_void = (scale & 0x7F) in (0, 0x7F) if is_e4m3 else scale == 0xFF
+        for i in range(0 if row < 0 or is_void else min(count, k - column)):
+            code = code_in_row(data, row * row_bytes, column + i, bits) ^ (
+                sign if is_e4m3 and scale >> 7 else 0
             )
-            stored |= (slabs.store_scale(scale0) | slabs.store_scale(scale1) << 8) << 16 * block
-            if min(slabs.store_scale(scale0), slabs.store_scale(scale1)) < slabs.SCALE_OFFSET:
+            if code & (sign - 1) > max_code:
                 header[0] = 1
-            for step in range(2 * block, 2 * block + 2):
-                column = along * SLAB_K + 16 * step + thread % 4 * 2
-                words[slab + 4 * thread + step] = slabs.pack_fragment(
-                    _pair(data, first, column, k, scale0),
-                    _pair(data, second, column, k, scale1),
-                    _pair(data, first, column + 8, k, scale0),
-                    _pair(data, second, column + 8, k, scale1),
-                )
-        if thread % 4 == 0:
-            words[slab + CODE_BYTES // 4 + thread // 4] = i32(stored)
+            joined = i32(joined | (code & (sign - 1) | (code & sign) << spacing - bits) << spacing * i)
+        return joined
+
+    return scale_at, codes_at
 
 
-_BYTES, _WORDS = pointer_to(np.uint8), pointer_to(np.int32)
-REPACK = Kernel("repack mxfp4", _repack, (_BYTES, _BYTES, _WORDS, _WORDS, INT64, INT64, INT64), THREADS)
+@functools.cache
+def repack_kernel(codes: Codes) -> Kernel:
+    (scale_at, codes_at), store_scale = _readers(codes), scale_coder(codes)[0]
+    slab_words, code_words, scale_words = (
+        codes.slab_bytes // 4,
+        codes.code_bytes // 4,
+        max(codes.scale_words, 1),
+    )
+    block, is_narrow = codes.block, codes.element.bits == 4
+    small_from = codes.placement if codes.scale == E8M0 else 0
+
+    @inline
+    def code_word(source: Any, rows: Any, start: int, index: int) -> Int:
+        first, second = rows
+        if is_narrow:
+            near = start + index % 4 * 16 + index // 4 % 4 * 2
+            low = codes_at(source, first, near), codes_at(source, second, near)
+            return pack_fragment(*low, codes_at(source, first, near + 8), codes_at(source, second, near + 8))
+        return codes_at(
+            source, rows[index % 2], start + index // 512 * 32 + index % 4 // 2 * 16 + index // 4 % 4 * 4
+        )
+
+    @inline
+    def scale_word(source: Any, rows: Any, start: int, index: int) -> Int:
+        word = i32(0)
+        for byte in range(4):
+            stored = store_scale(scale_at(source, rows[byte % 2], start + (index * 2 + byte // 2) * block))
+            if stored < small_from:
+                source[2][0] = 1
+            word = i32(word | stored << 8 * byte)
+        return word
+
+    def repack_words(
+        data: Items,
+        scales: Items,
+        header: Items,
+        words: Items,
+        count: int,
+        n: int,
+        k: int,
+        depth: int,
+        row_bytes: int,
+        width: int,
+    ) -> None:
+        strips, source = (n + STRIP - 1) // STRIP, (data, scales, header, k, row_bytes, width)
+        for position in range(cuda.grid(1), count, cuda.gridsize(1)):
+            # Neighbouring slabs here go along K, where the rows that they read continue.
+            index, along = position % slab_words, position // slab_words % depth
+            expert, strip = divmod(position // slab_words // depth, strips)
+            pair = index % 512 // 16 if index < code_words else (index - code_words) // scale_words
+            channel = strip * STRIP + 2 * pair
+            rows = (
+                expert * n + channel if channel < n else -1,
+                expert * n + channel + 1 if channel + 1 < n else -1,
+            )
+            if index < code_words:
+                word = code_word(source, rows, along * SLAB_K, index)
+            else:
+                word = scale_word(source, rows, along * SLAB_K, (index - code_words) % scale_words)
+            words[((expert * depth + along) * strips + strip) * slab_words + index] = word
+
+    arrays = [pointer_to(dtype) for dtype in (np.uint8, np.uint8, np.int32, np.int32)]
+    return Kernel(f"repack {codes}", repack_words, (*arrays, *[INT64] * 6), THREADS)
 
 
-def size_of(data: View, k: int) -> int:
-    """The bytes of the buffer for `[experts, N, bytes]` weights."""
-    return slabs.buffer_bytes(data.shape[0], data.shape[1], k)
+def size_of(blocking: Blocking) -> int:
+    return layout_of(blocking).nbytes
 
 
-def repack(queue: Queue, data: View, scales: View, k: int, buffer: DeviceArray) -> None:
+def repack(queue: Queue, packed: Packed, buffer: DeviceArray) -> None:
     """Fill the buffer. Host weights go up a few experts at a time, through one staging area."""
+    layout, parts = layout_of(packed.blocking), [part for part in packed[1:] if part is not None]
     queue.zero(buffer.reinterpret((HEADER_BYTES,)))
-    if isinstance(data, DeviceArray) or isinstance(scales, DeviceArray):
-        data, scales = (contiguous(queue, queue.resident(part)) for part in (data, scales))
-        _repack_experts(queue, data, scales, k, buffer, 0)
+    queue.zero(buffer.reinterpret((layout.nbytes - layout.factors_start,), offset=layout.factors_start))
+    if isinstance(packed.data, DeviceArray):
+        _repack_experts(
+            queue, Packed(packed.blocking, *[contiguous(queue, part) for part in parts]), layout, buffer, 0
+        )
         return
-    step = min(len(data), max(1, _STAGING_BYTES // max(data[0].nbytes, 1)))
-    staging = [queue.temporary((step, *part.shape[1:]), np.uint8) for part in (data, scales)]
-    for first in range(0, len(data), step):
-        parts = [part[first : first + step] for part in (data, scales)]
-        staged = [area.reinterpret(part.shape) for area, part in zip(staging, parts, strict=True)]
-        for area, part in zip(staged, parts, strict=True):
-            queue.upload(area, part)
-        _repack_experts(queue, staged[0], staged[1], k, buffer, first)
+    step = min(layout.experts, max(1, _STAGING_BYTES // max(packed.data[0].nbytes, 1)))
+    staging = [queue.temporary((step, *part.shape[1:]), part.dtype.newbyteorder("=")) for part in parts]
+    for first in range(0, layout.experts, step):
+        pieces = [part[first : first + step] for part in parts]
+        staged = [area.reinterpret(piece.shape) for area, piece in zip(staging, pieces, strict=True)]
+        for area, piece in zip(staged, pieces, strict=True):
+            queue.upload(area, piece)
+        blocking = dataclasses.replace(packed.blocking, shape=(len(pieces[0]), *packed.blocking.shape[1:]))
+        _repack_experts(queue, Packed(blocking, *staged), layout, buffer, first)
 
 
-def _repack_experts(
-    queue: Queue, data: DeviceArray, scales: DeviceArray, k: int, buffer: DeviceArray, first_expert: int
-) -> None:
-    experts, n, _ = data.shape
-    count = experts * slabs.slabs_of(k) * slabs.strips_of(n)
-    words = buffer.reinterpret((count * SLAB_BYTES,), offset=slabs.buffer_bytes(first_expert, n, k))
-    queue.launch(REPACK, blocks_for(128 * count, queue.gpu), data, scales, buffer, words, 128 * count, n, k)
+def _repack_experts(queue: Queue, packed: Packed, layout: Layout, buffer: DeviceArray, first: int) -> None:
+    (experts, n, k), codes, channels = packed.blocking.shape, layout.codes, layout.strips * STRIP
+    start = HEADER_BYTES + first * layout.expert_bytes
+    words = buffer.reinterpret((experts * layout.expert_bytes // 4,), np.int32, start)
+    sizes = (words.size, n, k, layout.slabs, packed.data.shape[-1], span_of(packed.blocking))
+    queue.launch(
+        repack_kernel(codes),
+        blocks_for(words.size, queue.gpu),
+        packed.data,
+        packed.scales,
+        buffer,
+        words,
+        *sizes,
+    )
+    if layout.span:
+        per_expert = layout.spans * channels
+        factors = buffer.reinterpret(
+            (experts * per_expert,), np.float32, layout.factors_start + 4 * first * per_expert
+        )
+        fill_factors(queue, packed, codes.scale is None, codes.shortfall, factors, (per_expert, channels))

@@ -1,67 +1,179 @@
-"""The layout of prepared MXFP4 weights, which every GPU kernel and tile reads.
+"""The layout of prepared weights, which every GPU kernel and tile reads.
 
-A buffer is a header and then slabs of 64 channels x 64 of K, ordered by expert, then along K, then
-along N. A *strip* is the 64 channels of a slab, so any run of strips at one K is a single copy.
+A buffer is a header, then slabs of 64 channels x 64 of K, and then float32 *factors* if the format has any.
+Slabs are ordered by expert, then along K, then along N. A *strip* is the 64 channels of a slab, so any run
+of strips at one K is a single copy. Factors are `[E, spans of K, channels]`, and multiply sums.
 
-A slab holds 512 words of codes and 32 of scales, in the order of the tensor cores' A operand.
-Thread `t` of 128 owns words `4t` to `4t + 3`, one for each 16 of K, and channels `2 * (t // 4)`
-and the next. The four registers of a fragment are two codes each, neighbours along K:
+A slab holds codes and then one-byte scales, in the order of the tensor cores' A operand. Thread `t` of 128
+has channels `2 * (t // 4)` and the next, and four registers for each step of a multiply:
 
     register   0        1            2        3
     channel    first    second       first    second
-    K          2 (t % 4) and next    8 further on
+    K          its place, t % 4      the same in the step's second half
 
-A code whose sign is at bit 15 and whose other bits are at 8 to 6 is a bfloat16 worth its value times
-2**-126. Each half of a word is arranged so that nine shifts and masks put all four registers there
-(`s` sign, `e` exponent, `m` mantissa; the sign of register 2 belongs to the other half):
+**Bytes** (6-bit codes are widened) are stored as FP8 multiplies take them: `[2 steps of 32][t][4 words]`.
+
+**4-bit codes** are stored `[t][4 steps of 16]`, a word for each. A code whose sign is at bit 15 and whose
+other bits are at 8 to 6 is a bfloat16 worth its E2M1 value times 2**-126. Each half of a word is arranged so
+that nine shifts and masks put all four registers there (`s` sign, `e` exponent, `m` mantissa; the sign of
+register 2 belongs to the other half):
 
     bit        15 14 13 12 11 10  9  8  7  6  5  4  3  2  1  0
     register    0  3  3  2  2  2  1  0  0  0  3  3  2  1  1  1
     field       s  e  s  e  e  m  s  e  e  m  e  m  s  e  e  m
 
-Word `t // 4` of the scales holds four bytes: both channels' for the first 32 of K, then for the second.
+**Scales** are `[t // 4][block][channel]`, each stored as bits of the bfloat16 that turns a placed code into
+the weight. A NaN scale is stored as infinity over zero codes, whose product is NaN.
 """
 
-from numbafp4.arithmetic.primitives import Int, i32, select
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from numbafp4.arithmetic.elements import decoder
+from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
+from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, select
+from numbafp4.blocking import Blocking
 from numbafp4.compat import inline
+from numbafp4.formats import E4M3, E8M0, ElementFormat
 
 STRIP = 64
 SLAB_K = 64
-CODE_BYTES = 2048
-SLAB_BYTES = CODE_BYTES + 128
-# Its first word is 1 if any scale is large, so that kernels need not ask of every scale.
+# Its first word is 1 if any scale is large or any code is not finite, so that kernels need not ask of each.
 HEADER_BYTES = 128
+# The span of a factor that serves all of K.
+WHOLE = 1 << 30
 
-# A scale byte up to this is stored plus 126: as a bfloat16's exponent, the one factor that turns a
-# placed code into the weight. A *large* scale has no such factor, and wraps round to below 126.
-LARGEST_SMALL_SCALE = 128
-SCALE_OFFSET = 126
-# Stored as it is over zero codes, because zero times infinity is NaN.
-NAN_SCALE = 0xFF
+STORED_NAN = 0xFF
+# An E4M3 scale is stored normalised, as five bits of exponent and three of mantissa. They go under these
+# bits, which makes it 2**119 times its value: as much as a bfloat16 holds.
+E4M3_TOP_BITS = 0x7000
+_E4M3_GAIN = 119
 
 _FIELDS, _TOP_EXPONENT = 0x81C081C0, 0x01000100
+_decode_e8m0, _decode_e4m3 = decoder(E8M0), decoder(E4M3)
 
 
-def strips_of(n: int) -> int:
-    return -(-n // STRIP)
+class Codes(NamedTuple):
+    """What a slab holds, and so how it is decoded. With no `scale`, factors do all the scaling."""
+
+    element: ElementFormat
+    scale: ElementFormat | None
+    block: int
+
+    @property
+    def code_bytes(self) -> int:
+        return STRIP * SLAB_K // (2 if self.element.bits == 4 else 1)
+
+    @property
+    def scale_words(self) -> int:
+        """Of each thread."""
+        return SLAB_K // self.block // 2 if self.scale else 0
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.code_bytes + 128 * self.scale_words
+
+    @property
+    def placement(self) -> int:
+        """A code placed in a bfloat16 is worth its value times 2**-placement."""
+        return 128 if self.element.mantissa_bits + 1 == self.element.bits else 127 - self.element.bias
+
+    @property
+    def shortfall(self) -> float:
+        """What decoded weights still need multiplying by. The factors include it."""
+        gain = (
+            self.placement if self.scale == E8M0 else _E4M3_GAIN if self.scale else min(self.placement, 127)
+        )
+        return 2.0 ** (self.placement - gain)
+
+    @property
+    def has_factors(self) -> bool:
+        return self.scale != E8M0
+
+    @property
+    def may_be_unusual(self) -> bool:
+        """Whether the header's flag can be set."""
+        return self.scale == E8M0 or self.element.has_nan
 
 
-def slabs_of(k: int) -> int:
-    return -(-k // SLAB_K)
+class Layout(NamedTuple):
+    codes: Codes
+    experts: int
+    strips: int
+    slabs: int  # along K
+    span: int  # of K under one factor: 0 if there are none
+    spans: int
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.slabs * self.strips * self.codes.slab_bytes
+
+    @property
+    def factors_start(self) -> int:
+        return HEADER_BYTES + self.experts * self.expert_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.factors_start + 4 * self.experts * self.spans * self.strips * STRIP
 
 
-def buffer_bytes(experts: int, n: int, k: int) -> int:
-    return HEADER_BYTES + experts * slabs_of(k) * strips_of(n) * SLAB_BYTES
+def span_of(blocking: Blocking) -> int:
+    return WHOLE if blocking.blocks_across <= 1 else blocking.block_columns
 
 
-@inline
-def store_scale(scale: Int) -> Int:
-    return i32(select(scale == NAN_SCALE, NAN_SCALE, (scale + SCALE_OFFSET) % 255))
+@functools.lru_cache(maxsize=1024)
+def layout_of(blocking: Blocking) -> Layout:
+    """One-byte scales go into the slabs, repeated if need be, unless their blocks cut a step of 16."""
+    format, (experts, n, k), width = blocking.format, blocking.shape, span_of(blocking)
+    strips, slabs = -(-n // STRIP), -(-k // SLAB_K)
+    if format.scale and width % 16 == 0:
+        codes = Codes(format.element, format.scale, 32 if width % 32 == 0 and format.block == 32 else 16)
+        return Layout(
+            codes, experts, strips, slabs, WHOLE * format.has_global_scale, int(format.has_global_scale)
+        )
+    # FP8 multiplies take slabs in pairs.
+    return Layout(
+        Codes(format.element, None, 0),
+        experts,
+        strips,
+        slabs + slabs % 2,
+        width,
+        max(blocking.blocks_across, 1),
+    )
 
 
-@inline
-def load_scale(stored: Int) -> Int:
-    return i32(select(stored == NAN_SCALE, NAN_SCALE, (stored + 255 - SCALE_OFFSET) % 255))
+@functools.cache
+def scale_coder(codes: Codes) -> tuple[Callable[[Int], Int], Callable[[Int], Float]]:
+    """`store(scale)` and `load(stored)`, which gives its magnitude over the shortfall, as a float32.
+
+    An E8M0 scale is stored plus the placement. A *large* one overflows that, and wraps round to below it.
+    """
+    placement, to_float32 = codes.placement, (127 - _E4M3_GAIN - 127 + (E4M3_TOP_BITS >> 7)) << 3
+    per_shortfall = np.float32(1 / codes.shortfall)
+
+    @inline
+    def store_e8m0(scale: Int) -> Int:
+        return i32(select(scale == 0xFF, STORED_NAN, (scale + placement) % 255))
+
+    @inline
+    def load_e8m0(stored: Int) -> Float:
+        return _decode_e8m0(select(stored == STORED_NAN, 0xFF, (stored + 255 - placement) % 255))
+
+    @inline
+    def store_e4m3(scale: Int) -> Int:
+        bits = magnitude_bits(_decode_e4m3(scale))
+        return i32(select(bits > INFINITY, STORED_NAN & ~7, select(bits == 0, 0, (bits >> 20) - to_float32)))
+
+    @inline
+    def load_e4m3(stored: Int) -> Float:
+        return (
+            float_of(select(stored >= STORED_NAN & ~7, INFINITY, (stored + to_float32) << 20)) * per_shortfall
+        )
+
+    return (store_e8m0, load_e8m0) if codes.scale == E8M0 else (store_e4m3, load_e4m3)
 
 
 @inline
@@ -73,7 +185,7 @@ def _spread(pair: Int) -> Int:
 
 @inline
 def pack_fragment(pair0: Int, pair1: Int, pair2: Int, pair3: Int) -> Int:
-    """The word for four bytes of packed codes, one to a register."""
+    """The word for four bytes of packed 4-bit codes, one to a register."""
     last = _spread(pair3)
     scattered = (last & ~_TOP_EXPONENT) >> 2 | (last & _TOP_EXPONENT) << 6
     return i32(_spread(pair0) | _spread(pair1) >> 6 | _rotated_right(_spread(pair2), 28) | scattered)
@@ -81,7 +193,7 @@ def pack_fragment(pair0: Int, pair1: Int, pair2: Int, pair3: Int) -> Int:
 
 @inline
 def unpack_fragment(word: Int) -> tuple[Int, Int, Int, Int]:
-    """Four registers of two bfloat16, each worth its code's value times 2**-126."""
+    """Four registers of two placed codes."""
     last = (word << 2) & (_FIELDS ^ _TOP_EXPONENT) | (word >> 6) & _TOP_EXPONENT
     return i32(word & _FIELDS), i32((word << 6) & _FIELDS), i32(_rotated_right(word, 4) & _FIELDS), i32(last)
 
@@ -91,8 +203,38 @@ def _rotated_right(word: Int, distance: int) -> Int:
     return i32((word & 0xFFFFFFFF) >> distance | word << 32 - distance)
 
 
-@inline
-def code_in(register: Int, half: Int) -> Int:
-    """The E2M1 code in one half of an unpacked register."""
-    placed = register >> 16 * half
-    return i32((placed >> 12) & 8 | (placed >> 6) & 7)
+@functools.cache
+def weight_reader(codes: Codes) -> Callable[..., Float]:
+    """`read(words, slab, channel, column)`: one weight of the slab at that word, before its factor."""
+    bits, block, scale_words, first_scale = (
+        codes.element.bits,
+        codes.block,
+        codes.scale_words,
+        codes.code_bytes // 4,
+    )
+    decode, load_scale, per_shortfall = (
+        decoder(codes.element),
+        scale_coder(codes)[1],
+        np.float32(1 / codes.shortfall),
+    )
+
+    @inline
+    def code_at(words: Int, slab: int, channel: int, column: int) -> Int:
+        if bits == 4:
+            word = i32(words[slab + (channel // 2 * 4 + column % 8 // 2) * 4 + column // 16])
+            placed = unpack_fragment(word)[column % 16 // 8 * 2 + channel % 2] >> 16 * (column % 2)
+            return i32((placed >> 12) & 8 | (placed >> 6) & 7)
+        thread = column // 32 * 128 + channel // 2 * 4 + column % 16 // 4
+        byte = i32(words[slab + thread * 4 + column % 32 // 16 * 2 + channel % 2]) >> 8 * (column % 4)
+        return i32((byte & 0x80) >> 8 - bits | byte & 0x7F)
+
+    @inline
+    def read(words: Int, slab: int, channel: int, column: int) -> Float:
+        value = decode(code_at(words, slab, channel, column))
+        if not scale_words:
+            return value * per_shortfall
+        byte = column // block * 2 + channel % 2
+        stored = i32(words[slab + first_scale + channel // 2 * scale_words + byte // 4]) >> 8 * (byte % 4)
+        return value * load_scale(stored & 0xFF)
+
+    return read

@@ -8,6 +8,11 @@ FROM_HOPPER = ARCHITECTURES[3:]
 BLACKWELL = ARCHITECTURES[4:]
 DATACENTRE_BLACKWELL = ("sm_100a", "sm_103a")
 
+# Of a multiprocessor.
+SHARED_BYTES = dict(
+    zip(ARCHITECTURES, [kib << 10 for kib in (164, 100, 100, 228, 228, 228, 100, 100)], strict=True)
+)
+
 
 def architecture_of(major: int, minor: int) -> str:
     """The target for a device. One that is not listed gets only kernels free of inline PTX."""

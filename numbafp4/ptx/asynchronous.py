@@ -105,12 +105,11 @@ def elected() -> Int:
 @instruction("griddepcontrol.wait;", on=FROM_HOPPER)
 def wait_for_earlier_kernels() -> None:
     """A kernel launched to overlap its predecessor may touch global memory only after this."""
-    no_model()
 
 
 @instruction("griddepcontrol.launch_dependents;", on=FROM_HOPPER)
 def admit_next_kernel() -> None:
-    no_model()
+    """Models run one kernel at a time, so neither of these has anything to do there."""
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The state that instruction models act on. A test supplies it to run kernel code with no GPU."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -13,9 +14,13 @@ class Thread(Protocol):
     block: int
     blocks: int
     lane: int
+    copies: list[list[Any]]  # groups of asynchronous copies that have not landed; the last is still open
 
     def exchange(self, value: Any) -> list[Any]:
         """Wait for the warp, and return every lane's value."""
+
+    def combine(self, value: Any, function: Callable[[list[Any]], Any]) -> Any:
+        """`function(exchange(value))`, worked out once for the warp."""
 
     def meet(self, barrier: int, count: int) -> None:
         """Wait until `count` threads of the block have reached the barrier."""

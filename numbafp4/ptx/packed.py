@@ -7,7 +7,6 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16
 from numbafp4.arithmetic.primitives import Float, Int, i32
-from numbafp4.ptx.architectures import FROM_HOPPER
 from numbafp4.ptx.assembly import B32, F32, instruction
 
 
@@ -29,10 +28,10 @@ def multiply_by_half(half: int) -> Callable[[Int, Int], Int]:
     """`multiply(a, b)`: both bfloat16 of `a` times the low (0) or high (1) one of `b`, in one instruction."""
     text = (
         f"{{ .reg .b16 h<2>; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}}; "
-        "mul.rn.bf16x2 $0, $1, both; }"
+        ".reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, both, zero; }"  # sm_80 has no mul
     )
 
-    @instruction(text, takes=(B32, B32), gives=B32, on=FROM_HOPPER, pure=True)
+    @instruction(text, takes=(B32, B32), gives=B32, pure=True)
     def multiply_bf16x2(a: Int, b: Int) -> Int:
         with np.errstate(invalid="ignore"):
             return word_of(halves(a, BFLOAT16) * halves(b, BFLOAT16)[half], BFLOAT16)

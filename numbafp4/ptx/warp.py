@@ -15,6 +15,11 @@ def block_index() -> Int:
     return i32(current_thread.get().block)
 
 
+@instruction("mov.u32 $0, %nctaid.x;", gives=B32, pure=True)
+def block_count() -> Int:
+    return i32(current_thread.get().blocks)
+
+
 @instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", takes=(B32, B32), gives=B32)
 def from_lane(value: Int, lane: Int) -> Int:
     return i32(current_thread.get().exchange(value)[lane & 31])

@@ -25,13 +25,15 @@ def wait() -> None:
 
 
 @functools.cache
-def multiply_bf16(widths: range, steps: int) -> Callable[[tuple, tuple, Int, Int], tuple]:
-    """`sums = multiply(sums, a, b, choice)` starts one committed group of `steps` multiplies.
+def multiply(widths: range, types: tuple[str, str], fresh: bool) -> Callable[[tuple, tuple, Int, Int], tuple]:
+    """`sums = multiply(sums, a, b, choice)` starts one committed group of four multiplies.
 
-    Each takes 64 x 16 from four registers of `a`, and the next 16 of K of the `widths[choice]` rows
-    that `b` describes. A narrower width leaves the last sums alone. Jumping to the width here,
-    instead of having a loop for each, keeps a kernel small and quick to compile.
+    Each takes 64 rows by 32 bytes of K from four registers of `a`, and the next 32 bytes of the
+    `widths[choice]` rows that `b` describes. If `fresh`, the sums start from zero. A narrower width leaves
+    the last sums alone. Jumping to the width here, instead of having a loop for each, keeps a kernel small
+    and quick to compile.
     """
+    steps, (depth, transposed) = 4, (16, ", 0") if types[0] == "bf16" else (32, "")
     size = widths[-1] // 2
     descriptor, choice = f"${size + 4 * steps}", f"${size + 4 * steps + 1}"
     lines = [f".reg .b32 low; .reg .b64 b<{steps}>;"]
@@ -43,7 +45,8 @@ def multiply_bf16(widths: range, steps: int) -> Callable[[tuple, tuple, Int, Int
         lines.append(f"N{n}: wgmma.fence.sync.aligned;")
         for step in range(steps):
             operands = f"{register_list(0, n // 2)}, {register_list(size + 4 * step, 4)}, b{step}"
-            lines.append(f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.bf16.bf16 {operands}, 1, 1, 1, 0;")
+            shape, keeps = f"m64n{n}k{depth}.f32.{'.'.join(types)}", int(step > 0 or not fresh)
+            lines.append(f"wgmma.mma_async.sync.aligned.{shape} {operands}, {keeps}, 1, 1{transposed};")
         lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")
     text = "\n".join(["{", *lines, "DONE: }"])
 
@@ -63,3 +66,14 @@ def pin(registers: Operand) -> Callable[[tuple], tuple]:
         return values
 
     return pinned
+
+
+@functools.cache
+def unset(registers: Operand) -> Callable[[], tuple]:
+    """`values = unset()` emits nothing: these are registers for a fresh multiply to fill."""
+
+    @instruction("", gives=registers)
+    def unset_registers() -> tuple:
+        no_model()
+
+    return unset_registers

@@ -35,3 +35,22 @@ def append_sign(word: Int, x: Float) -> Int:
 )
 def wide_product(a: Int, b: Int) -> tuple[Int, Int]:
     return multiply_wide(a, b)
+
+
+@instruction("prmt.b32 $0, $1, 0, $2;", takes=(B32, B32), gives=B32, pure=True)
+def permute_bytes(word: Int, selector: Int) -> Int:
+    """Each nibble of `selector` names a byte of `word`; with its top bit set, that byte's sign fills it."""
+    picks = [(int(word) >> 8 * (selector >> 4 * i & 3) & 0xFF, selector >> 4 * i & 8) for i in range(4)]
+    return i32(sum((0xFF * (byte >> 7) if fills else byte) << 8 * i for i, (byte, fills) in enumerate(picks)))
+
+
+@instruction(
+    "{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; add.f32 t, t, 0f3F800000; "
+    "rcp.approx.ftz.f32 $0, t; }",
+    takes=(F32,),
+    gives=F32,
+    pure=True,
+)
+def sigmoid(x: Float) -> Float:
+    """`1 / (1 + exp(-x))`, to about a part in a million."""
+    return np.float32(1 / (1 + np.exp(-np.float64(x))))

@@ -27,7 +27,9 @@ class SimulatorQueue(Queue):
 
     def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
         if blocks:
-            values = [_argument(p, value) for p, value in zip(kernel.parameters, arguments, strict=True)]
+            values = [
+                simulated_argument(p, value) for p, value in zip(kernel.parameters, arguments, strict=True)
+            ]
             with _one_kernel_at_a_time:
                 import_cuda().jit(_quietly(kernel.function))[blocks, kernel.threads](*values)
 
@@ -61,7 +63,7 @@ def _quietly(function: Any) -> Any:
     return quiet
 
 
-def _argument(parameter: Any, value: Any) -> Any:
+def simulated_argument(parameter: Any, value: Any) -> Any:
     if not isinstance(parameter, Pointer):
         return parameter.type(value).item()
     if value is None or not value.nbytes:

@@ -1,10 +1,10 @@
 """Slow, plain NumPy statements of every result of numbafp4. They share no code or tables with it."""
 
-from numbafp4_reference.blocks import Quantized, dequantize, quantize
+from numbafp4_reference.blocks import Quantized, dequantize, quantize, rotate
 from numbafp4_reference.elements import decode, encode
 from numbafp4_reference.layouts import pack, swizzle_scales, unpack
 from numbafp4_reference.philox import philox, random_bits
-from numbafp4_reference.products import error_bound, grouped_gemm, linear
+from numbafp4_reference.products import error_bound, grouped_gemm, linear, moe
 
 __all__ = [
     "Quantized",
@@ -14,10 +14,12 @@ __all__ = [
     "error_bound",
     "grouped_gemm",
     "linear",
+    "moe",
     "pack",
     "philox",
     "quantize",
     "random_bits",
+    "rotate",
     "swizzle_scales",
     "unpack",
 ]

@@ -64,7 +64,7 @@ def quantize(
     block, shape = block or default_block, np.shape(x)
     x = np.moveaxis(np.asarray(x).astype(F), axis, -1)
     if hadamard:
-        x = _butterflies(_runs(x) * (_HADAMARD_SIGNS / F(4))).reshape(x.shape)
+        x = rotate(x)
     matrices = np.atleast_2d(x)
     height, width, down, across = _tiling(block, *matrices.shape[-2:])
     blocks = _to_blocks(matrices, height, width, down, across)
@@ -118,6 +118,11 @@ def dequantize(q: Any) -> np.ndarray:
     if q.hadamard:
         values = (_butterflies(_runs(values) * F(0.25), saturate=True) * _HADAMARD_SIGNS).reshape(codes.shape)
     return np.moveaxis(values, -1, q.axis)
+
+
+def rotate(x: np.ndarray) -> np.ndarray:
+    """The Hadamard transform of float32 values, along the last axis."""
+    return _butterflies(_runs(x) * (_HADAMARD_SIGNS / F(4))).reshape(x.shape)
 
 
 def _saturating(operation: np.ufunc, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -34,3 +34,34 @@ def error_bound(magnitudes: np.ndarray, exact: np.ndarray, k: int, dtype: Any) -
     summing = np.expm1((k + 1) * 2.0**-23) * magnitudes
     output = ml_dtypes.finfo(dtype)
     return summing + float(output.eps) / 2 * (np.abs(exact) + summing) + float(output.smallest_subnormal)
+
+
+@np.errstate(all="ignore")
+def moe(
+    x: np.ndarray,
+    gate_up: np.ndarray,
+    down: np.ndarray,
+    expert_ids: Any,
+    expert_weights: Any,
+    *,
+    activation: str,
+    gate_up_bias: Any = None,
+    down_bias: Any = None,
+    compute_dtype: Any = ml_dtypes.bfloat16,
+) -> np.ndarray:
+    """A token and an expert at a time. `x` is `[tokens, K]`, and the biases have a row for each expert."""
+    y = np.zeros((len(x), down.shape[1]))
+    for (token, choice), expert in np.ndenumerate(expert_ids):
+        if expert == -1:
+            continue
+        first, second = (None if bias is None else bias[expert] for bias in (gate_up_bias, down_bias))
+        hidden = linear(x[token], gate_up[expert], first, compute_dtype=compute_dtype)
+        if activation == "gpt-oss":
+            gate, up = np.minimum(hidden[0::2], 7), np.clip(hidden[1::2], -7, 7)
+            activated = gate / (1 + np.exp(-1.702 * gate)) * (up + 1)
+        else:
+            gate, up = np.split(hidden, 2)
+            activated = gate / (1 + np.exp(-gate)) * up
+        share = np.float32(expert_weights[token][choice])
+        y[token] += share * linear(activated, down[expert], second, compute_dtype=compute_dtype)
+    return y

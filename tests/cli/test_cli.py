@@ -80,4 +80,4 @@ def test_info():
     status, output, _ = numbafp4("info")
     assert status == 0
     assert "toolchain" in output
-    assert ("linear, grouped_gemm the" if devices.gpu_count() else "cuda not available: ") in output
+    assert ("linear, grouped_gemm, moe the" if devices.gpu_count() else "cuda not available: ") in output

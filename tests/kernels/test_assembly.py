@@ -11,16 +11,32 @@ import pytest
 import numbafp4 as nf
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from numbafp4.arithmetic.swizzles import LAYOUTS
-from numbafp4.kernels import convert, repack
-from numbafp4.kernels.hopper.kernel import gemm_kernel
-from numbafp4.kernels.hopper.tile import SHARED_BYTES, TILES
-from numbafp4.kernels.portable import dequantize, elements, gemm, hadamard, maxima, packing, quantize, swizzle
+from numbafp4.blocking import Blocking
+from numbafp4.kernels import convert, factors, repack
+from numbafp4.kernels.hopper import kernel as hopper
+from numbafp4.kernels.hopper import tile as hopper_tile
+from numbafp4.kernels.mma import kernel as mma
+from numbafp4.kernels.mma import tile as mma_tile
+from numbafp4.kernels.portable import (
+    dequantize,
+    elements,
+    gemm,
+    hadamard,
+    maxima,
+    mixing,
+    packing,
+    quantize,
+    routing,
+    swizzle,
+)
+from numbafp4.kernels.slabs import layout_of
 from numbafp4.kernels.streaming import dequantize as fast_dequantize
 from numbafp4.kernels.streaming import elements as fast_elements
 from numbafp4.kernels.streaming import quantize as fast_quantize
 from numbafp4.kernels.streaming.codec import Encoding
 from numbafp4.kernels.streaming.patches import LARGEST
-from numbafp4.ptx.architectures import ARCHITECTURES
+from numbafp4.kernels.tensor.variant import Variant
+from numbafp4.ptx.architectures import ARCHITECTURES, FROM_HOPPER
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import INT64
@@ -71,28 +87,68 @@ def in_turn(cases):
     ]
 
 
+def codes_of(name, block=None):
+    format = nf.get_format(name)
+    return layout_of(Blocking(format, (1, 64, 1024), block or format.block, False)).codes
+
+
+VARIANTS = [
+    *[Variant(codes_of("mxfp4"), dtype, paired) for dtype in (BFLOAT16, FLOAT16) for paired in (True, False)],
+    Variant(codes_of("mxfp4"), FLOAT32),
+    Variant(codes_of("nvfp4"), BFLOAT16, gated=True),
+    Variant(codes_of("fp8"), BFLOAT16, fp8=nf.get_format("e5m2"), has_token_factors=True),
+    Variant(codes_of("fp8"), BFLOAT16, fp8=nf.get_format("e4m3"), has_token_factors=True, factors_vary=True),
+    Variant(codes_of("fp8"), BFLOAT16, factors_vary=True),
+    *[Variant(codes_of(name), BFLOAT16) for name in ("nvfp4_e0m3", "mxfp6_e3m2", "mxfp8")],
+]
+
+
 @pytest.mark.parametrize(
-    ("tile", "dtype", "paired"),
+    ("tile", "variant"),
     [
         pytest.param(
-            tile, dtype, paired, marks=() if (i + turn) % 5 == 0 or (i, turn) == (0, 6) else exhaustive
+            fitted,
+            variant,
+            marks=() if (i + 2 - turn) % len(hopper_tile.TILES) == 0 or (i, turn) == (0, 6) else exhaustive,
         )
-        for turn, tile in enumerate(TILES)
-        for i, (dtype, paired) in enumerate(
-            [(BFLOAT16, True), (BFLOAT16, False), (FLOAT16, True), (FLOAT16, False), (FLOAT32, True)]
-        )
+        for turn, tile in enumerate(hopper_tile.TILES)
+        for i, variant in enumerate(VARIANTS)
+        if (fitted := hopper_tile.fitted(tile, variant))
     ],
 )
-def test_the_hopper_kernel(tile, dtype, paired, tmp_path):
-    _, cubin, report = assembled(gemm_kernel(tile, dtype, paired), "sm_90a")
+def test_the_hopper_kernel(tile, variant, tmp_path):
+    _, cubin, report = assembled(hopper.gemm_kernel(tile, variant), "sm_90a")
     sass = disassembled(cubin, tmp_path)
-    assert tile.shared_bytes <= SHARED_BYTES
+    assert tile.shared_bytes <= 227 << 10
     assert "0 bytes stack frame, 0 bytes spill stores" in report
-    assert not re.search(r"\b(LDL|STL)\b", sass)
     assert "serialized" not in report
     # Multiplies go in groups of four, and only the last of a group signals that it has finished.
-    multiplies = re.findall(r"HGMMA.*", sass)
+    multiplies = re.findall(r"QGMMA.*" if variant.fp8 else r"HGMMA.*", sass)
     assert len(multiplies) == 4 * sum("gsb0" in line for line in multiplies) > 0
+
+
+@pytest.mark.parametrize(
+    ("tile", "variant", "architecture"),
+    [
+        pytest.param(
+            tile, variant, architecture, marks=() if (i - turn) % 4 == (i - place) % 8 == 0 else exhaustive
+        )
+        for turn, tile in enumerate(mma_tile.TILES)
+        for i, variant in enumerate(VARIANTS)
+        for place, architecture in enumerate(ARCHITECTURES)
+        if not variant.fp8 or architecture not in ("sm_80", "sm_86")
+    ],
+)
+def test_the_mma_kernel(tile, variant, architecture):
+    tile = mma_tile.fitted(tile, variant, architecture)
+    ptx, _, report = assembled(mma.gemm_kernel(tile, variant, architecture in FROM_HOPPER), architecture)
+    assert (
+        0
+        < tile.resident * tile.shared_bytes
+        <= (99 if architecture[3:5] in ("86", "89", "12") else 227) << 10
+    )
+    assert ("m16n8k32" if variant.fp8 else "m16n8k16") in ptx
+    assert "0 bytes spill stores" in report
 
 
 def test_an_instruction_is_refused_where_it_does_not_exist():
@@ -101,14 +157,30 @@ def test_an_instruction_is_refused_where_it_does_not_exist():
         toolchain.compile_kernel(fast_elements.encode_kernel(FLOAT32, encoding), "sm_120a")
 
 
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "sm_75"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "sm_75",
+        "sm_90a",
+        "sm_121a",
+        *[
+            pytest.param(name, marks=exhaustive)
+            for name in ARCHITECTURES
+            if name not in ("sm_90a", "sm_121a")
+        ],
+    ],
+)
 def test_the_portable_kernels_hold_no_inline_ptx(architecture):
     for kernel in (
-        *[
-            gemm.gemm_kernel(tile, dtype, INT64, dtype)
-            for tile, dtype in zip(gemm.TILES, (BFLOAT16, FLOAT32), strict=True)
-        ],
-        repack.REPACK,
+        gemm.gemm_kernel(gemm.TILES[0], codes_of("mxfp4"), BFLOAT16, INT64, BFLOAT16),
+        gemm.gemm_kernel(gemm.TILES[1], codes_of("fp8"), FLOAT32, INT64, FLOAT32),
+        repack.repack_kernel(codes_of("nvfp4")),
+        factors.factors_kernel(NVFP4, True, 1.0),
+        routing.count_kernel(INT64),
+        routing.SUM_CHUNKS,
+        routing.gather_kernel(INT64, np.dtype(np.uint64)),
+        mixing.activate_kernel("swiglu", BFLOAT16),
+        mixing.combine_kernel(BFLOAT16, FLOAT32, BFLOAT16),
         convert.convert_kernel(FLOAT64, BFLOAT16),
         elements.encode_kernel(
             np.dtype(np.uint64), rounder(E2M1, "stochastic_fast", architecture, bits="given")

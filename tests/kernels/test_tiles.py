@@ -6,11 +6,13 @@ import pytest
 import numbafp4 as nf
 from numbafp4.kernels import gemm
 from numbafp4.kernels.hopper import tile as hopper
+from numbafp4.kernels.mma import tile as mma
 from numbafp4.kernels.portable import gemm as portable
 from tests.support import (
     BFLOAT16,
     assert_close_product,
     assert_exact_product,
+    exact_operand,
     on_gpu,
     on_host,
     poisoned,
@@ -23,6 +25,7 @@ TILES = [
         pytest.param(tile, marks=pytest.mark.hopper, id=f"hopper-{tile.strips}x{tile.tokens}")
         for tile in hopper.TILES
     ],
+    *[pytest.param(tile, marks=pytest.mark.gpu, id=f"mma-{tile.strips}x{tile.tokens}") for tile in mma.TILES],
     *[pytest.param(tile, marks=pytest.mark.gpu, id=f"portable-{tile.rows}") for tile in portable.TILES],
 ]
 
@@ -32,8 +35,9 @@ def multiply(tile, x, q, counts, bias=None, dtype=np.float32):
     offsets = on_gpu(np.cumsum([0, *counts]).astype(np.int32))
     with gemm.forced(tile):
         bias = None if bias is None else on_gpu(bias)
+        x = x.to("cuda") if isinstance(x, nf.QuantizedArray) else on_gpu(x)
         return nf.grouped_gemm(
-            on_gpu(x), nf.prepare(q, device="cuda"), offsets=offsets, bias=bias, dtype=dtype, out=out
+            x, nf.prepare(q, device="cuda"), offsets=offsets, bias=bias, dtype=dtype, out=out
         )
 
 
@@ -74,6 +78,28 @@ def test_odd_n_in_float16(tile):
         small_integers(rng, (2, 67), "f2"),
     )
     assert_exact_product(multiply(tile, x, q, [11, 19], bias, np.float16), x, q, [11, 19], bias)
+
+
+@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize(
+    ("weights", "activations"),
+    [(("nvfp4",), None), (("mxfp8",), None), (("fp8", (128, 128)), ("fp8", 128)), (("mxfp4",), ("fp8", 128))],
+    ids=["nvfp4", "mxfp8", "fp8-fp8", "mxfp4-fp8"],
+)
+def test_other_decoders_and_factors(tile, weights, activations):
+    rng = np.random.default_rng(4)
+    for counts, n, k in [
+        ([*range(0, 200, 13), 500], 200, 321),
+        ([3, 0, 50], 1000, 1472),
+        ([9] * 70, 386, 136),
+    ]:
+        q, bias = exact_operand(rng, (len(counts), n, k), *weights), small_integers(rng, (len(counts), n))
+        x = (
+            exact_operand(rng, (sum(counts), k), *activations)
+            if activations
+            else small_integers(rng, (sum(counts), k))
+        )
+        assert_exact_product(multiply(tile, x, q, counts, bias), x, q, counts, bias)
 
 
 @pytest.mark.gpu

@@ -25,7 +25,28 @@ def wrapped(format="mxfp4", data=np.zeros((4, 16), np.uint8), scales=SCALES, *ot
     return nf.QuantizedArray(format, data, scales, *others, **options)
 
 
+def layer(x=X, gate_up=None, down=None, ids=((0,), (1,), (-1,), (0,)), shares=X[:, :1], **options):
+    weights = [nf.quantize(np.ones(shape), "mxfp4") for shape in (gate_up or (2, 6, 32), down or (2, 5, 3))]
+    return nf.moe(x, *weights, ids, shares, **{"activation": "swiglu", **options})
+
+
 MISTAKES = [
+    ("activation must be one of", lambda: layer(activation="gelu")),
+    ("expert_ids holds 2", lambda: layer(ids=[[0], [2], [0], [0]])),
+    ("expert_ids holds -2", lambda: layer(ids=[[0], [-2], [0], [0]])),
+    ("expert_ids has dtype float32", lambda: layer(ids=X[:, :1])),
+    ("expert_ids has shape (4,)", lambda: layer(ids=[0, 0, 0, 0])),
+    ("expert_weights has shape (4, 2)", lambda: layer(shares=X[:, :2])),
+    ("must be [E, 2 * I, K] and [E, N, I]", lambda: layer(down=(2, 5, 4))),
+    ("must be [E, 2 * I, K] and [E, N, I]", lambda: layer(down=(3, 5, 3))),
+    ("must be [E, 2 * I, K] and [E, N, I]", lambda: layer(gate_up=(6, 32))),
+    ("but gate_up has shape (2, 6, 32)", lambda: layer(X[:, :8])),
+    ("down_bias has shape (2, 6)", lambda: layer(down_bias=np.ones((2, 6)))),
+    ("x is blocked along axis 0", lambda: product(nf.quantize(X, "mxfp4", axis=0))),
+    (
+        "x has hadamard=True, but w has hadamard=False",
+        lambda: product(nf.quantize(X, "mxfp4", hadamard=True)),
+    ),
     ("last sizes must agree", lambda: product(X[:, :31])),
     ("x has shape (32,)", lambda: product(X[0])),
     ("grouped_gemm takes [E, N, K]", lambda: product(w=W[0])),
@@ -142,7 +163,7 @@ def test_arrays_on_two_devices(cuda):
         ("x is on cpu but counts is on cuda:0", lambda: product(counts=on_gpu([1, 3]))),
         ("x is on cpu but out is on cuda:0", lambda: product(out=on_gpu(np.empty((4, 3), np.float32)))),
         ("data is on cpu but scales is on cuda:0", lambda: wrapped(scales=on_gpu(SCALES))),
-        ("prepared for cuda:0", lambda: product(w=nf.prepare(W, device=cuda), device="cpu")),
+        ("was prepared for cuda:0", lambda: product(w=nf.prepare(W, device=cuda), device="cpu")),
         ("'cuda:99' does not exist", lambda: product(device="cuda:99")),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -4,34 +4,30 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import import_cuda, inline
-from numbafp4.kernels import convert
 from numbafp4.kernels.grid import quotient
-from numbafp4.kernels.hopper import epilogue
-from numbafp4.kernels.hopper.epilogue import BIAS_DTYPES, OUT_DTYPES, Output
+from numbafp4.kernels.hopper.cost import choose_tile
 from numbafp4.kernels.hopper.mainloop import Role, idle_loop, mainloop
 from numbafp4.kernels.hopper.pipeline import Sources, first_position, ring_for
-from numbafp4.kernels.hopper.schedule import Groups, item_code, scheduler
 from numbafp4.kernels.hopper.teams import gather_sums
-from numbafp4.kernels.hopper.tile import HopperTile
+from numbafp4.kernels.hopper.tile import WORKING_REGISTERS, HopperTile, fitted, registers_needed
 from numbafp4.kernels.product import Product
-from numbafp4.kernels.slabs import slabs_of, strips_of
+from numbafp4.kernels.tensor import epilogue, shell
+from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
+from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.ptx import asynchronous
 from numbafp4.ptx.memory import load_words
 from numbafp4.ptx.warp import from_lane, sync_warp
-from numbafp4.runtime.kernel import ADDRESS, INT32, Kernel, TensorMap
+from numbafp4.runtime.kernel import INT32, Kernel, TensorMap
 from numbafp4.runtime.queue import Queue
-from numbafp4.runtime.views import DeviceArray
+from numbafp4.unroll import for_each_group
 
 cuda = import_cuda()
 
+DESCRIPTION = "the Hopper kernel (TMA and wgmma)"
+
 _load_header = load_words("global", 1)
-_WORKING_REGISTERS = 56  # of a producer, and of a consumer beside its sums
-_TMA_ALIGNMENT = 16
 
 
 @inline
@@ -39,27 +35,27 @@ def _keep_registers() -> None:
     pass
 
 
-def _register_handover(tile: HopperTile) -> tuple[Callable[[], None], Callable[[], None]]:
+def _register_handover(tile: HopperTile, variant: Variant) -> tuple[Callable[[], None], Callable[[], None]]:
     """For the producer and for the consumers, where sums outgrow an even share of the registers."""
-    even_share = (1 << 16) // tile.threads // 8 * 8
-    if tile.tokens // 2 + _WORKING_REGISTERS <= even_share:
+    if registers_needed(tile, variant) <= tile.even_registers:
         return _keep_registers, _keep_registers
-    for_consumers = (even_share * (tile.consumers + 1) - _WORKING_REGISTERS) // tile.consumers // 8 * 8
-    return asynchronous.set_registers("dec", _WORKING_REGISTERS), asynchronous.set_registers(
-        "inc", for_consumers
+    return asynchronous.set_registers("dec", WORKING_REGISTERS), asynchronous.set_registers(
+        "inc", tile.consumer_registers
     )
 
 
 @functools.cache
-def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
+def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
     consumers, most_strips, has_teams = tile.consumers, tile.strips, tile.teams > 1
-    initialise, produce, finish, next_work = ring_for(tile)[5:]
+    initialise, produce, finish, next_work = ring_for(tile, variant.slabs_per_line)[5:]
     survey, locate = scheduler(tile.tokens, tile.step, most_strips)
-    sum_small, sum_any, idle = mainloop(tile, False), mainloop(tile, True), idle_loop(tile)
-    gather = gather_sums(tile)
-    target_of, store = epilogue.aim(out_dtype), epilogue.store_sums(tile.tokens, out_dtype, paired)
-
-    shed_registers, take_registers = _register_handover(tile)
+    has_careful_loop, idle, gather = variant.has_careful_loop, idle_loop(tile, variant), gather_sums(tile)
+    sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
+    target_of, store = (
+        epilogue.aim(variant),
+        for_each_group(epilogue.group_storer(variant), 4, tile.tokens // 8),
+    )
+    shed_registers, take_registers = _register_handover(tile, variant)
 
     @inline
     def producer(sources: Any, groups: Any, lane: Int) -> None:
@@ -74,8 +70,8 @@ def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
         finish(position)
 
     @inline
-    def consumer(weights: Int, output: Any, slabs: Int, role: Any) -> None:
-        has_large_scales = _load_header(weights)[0]
+    def consumer(problem: Any, role: Any) -> None:
+        is_unusual, lines = _load_header(problem.weights)[0] if has_careful_loop else 0, problem.lines
         position = first_position()
         while True:
             work = next_work(position)
@@ -84,34 +80,20 @@ def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
             if rows == 0:
                 break
             if role.strip >= strips:
-                position = idle(role, slabs, position)
+                position = idle(role, lines, position)
                 continue
-            target = target_of(output, work, rows, role)
-            if from_lane(has_large_scales, 0):
-                sums, position = sum_any(role, rows, slabs, position)
+            target = target_of(problem, work, rows, role.strip, role.thread)
+            if has_careful_loop and from_lane(is_unusual, 0):
+                sums, position = sum_carefully(role, rows, lines, target.place, position)
             else:
-                sums, position = sum_small(role, rows, slabs, position)
+                sums, position = sum_usual(role, rows, lines, target.place, position)
             sums = gather(sums, role)
             if role.team == 0:
                 store(sums, target)
             sync_warp()  # proves convergence after guarded stores, which keeps the ring in uniform registers
 
-    def hopper_gemm(
-        weights: Int,
-        groups: Int,
-        bias: Int,
-        out: Int,
-        group_item: Int,
-        has_counts: Int,
-        bias_dtype: Int,
-        bias_pitch: Int,
-        rows: Int,
-        experts: Int,
-        n: Int,
-        strips: Int,
-        slabs: Int,
-        box: Int,
-    ) -> None:
+    @inline
+    def body(problem: Any, box: Int, _: Int, __: Int) -> None:
         thread = cuda.threadIdx.x
         warpgroup = from_lane(thread >> 7, 0)
         initialise(thread)
@@ -123,18 +105,18 @@ def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
         if warpgroup == consumers:
             shed_registers()
             if from_lane(thread >> 5, 0) == 4 * consumers:
-                sources = Sources(weights, strips, slabs, box)
-                producer(sources, Groups(groups, group_item, has_counts, experts, rows), i32(thread & 31))
+                sources = Sources(problem.weights, problem.strips, problem.slabs, problem.lines, box)
+                producer(sources, problem.groups, i32(thread & 31))
         else:
             take_registers()
             team = quotient(warpgroup, most_strips) if has_teams else i32(0)
             role = Role(i32(warpgroup - team * most_strips), team, i32(thread & 127))
-            consumer(weights, Output(out, n, bias, bias_dtype, bias_pitch), slabs, role)
+            consumer(problem, role)
 
     return Kernel(
-        f"hopper gemm {tile} {out_dtype} {paired=}",
-        hopper_gemm,
-        (*[ADDRESS] * 4, *[INT32] * 10),
+        f"hopper gemm {tile} {variant}",
+        shell.entry_point(body),
+        (INT32, INT32, INT32, *shell.PARAMETERS),
         tile.threads,
         tile.shared_bytes,
         takes_tensor_map=True,
@@ -142,45 +124,14 @@ def gemm_kernel(tile: HopperTile, out_dtype: np.dtype, paired: bool) -> Kernel:
     )
 
 
-def multiply_grouped(queue: Queue, product: Product, tile: HopperTile) -> None:
-    x, weights, groups, bias, out, rows, experts, n, k, _ = product
-    x, pitch = _aligned_rows(queue, x, rows, k)
-    if bias is not None and bias.dtype not in BIAS_DTYPES:
-        bias = convert.contiguous(queue, bias, FLOAT32)
-    sums = out if out.dtype in OUT_DTYPES else queue.temporary(out.shape, FLOAT32)
-    if sums is not out:
-        convert.copy(queue, out, sums)  # rows that no expert has must come back unchanged
-    paired = sums.dtype.itemsize == 4 or (n % 2 == 0 and sums.pointer % 4 == 0)
-    box = min(tile.box, rows)  # the copy engine is slow to fill rows past the end with zeros
-    queue.launch(
-        gemm_kernel(tile, sums.dtype, paired),
-        queue.gpu.multiprocessors,
-        TensorMap(x, rows, k, pitch, box),
-        weights,
-        groups,
-        bias,
-        sums,
-        groups and item_code(groups.dtype),
-        product.has_counts,
-        bias and BIAS_DTYPES.index(bias.dtype),
-        product.bias_pitch,
-        rows,
-        experts,
-        n,
-        strips_of(n),
-        slabs_of(k),
-        box,
-    )
-    if sums is not out:
-        convert.copy(queue, sums, out)
+def multiply_grouped(queue: Queue, product: Product, forced: HopperTile | None) -> None:
+    rows, layout, blocks = product.rows, product.layout, queue.gpu.multiprocessors
 
+    def launch(variant: Variant, x: shell.Rows, arguments: tuple[Any, ...]) -> None:
+        sizes = (rounded_rows(rows), layout.experts, layout.strips, -(-x.size // LINE_BYTES))
+        tile = (forced and fitted(forced, variant)) or choose_tile(variant, *sizes, blocks)
+        box = min(tile.box, rows)  # the copy engine is slow to fill rows past the end with zeros
+        matrix = TensorMap(x.array, rows, x.size // 2, x.pitch, box)
+        queue.launch(gemm_kernel(tile, variant), blocks, matrix, box, 0, 0, *arguments)
 
-def _aligned_rows(queue: Queue, x: DeviceArray, rows: int, k: int) -> tuple[DeviceArray, int]:
-    """`x` as the copy engine can read it, and the bytes from one row to the next."""
-    if x.dtype == BFLOAT16:
-        pitch, step = (2 * k, 2) if x.strides is None else x.strides if x.ndim == 2 else (0, 0)
-        if step == 2 and pitch >= 2 * k and not (x.pointer | pitch) % _TMA_ALIGNMENT:
-            return x, pitch
-    padded = queue.temporary((rows, k + -k % (_TMA_ALIGNMENT // 2)), BFLOAT16)
-    convert.copy(queue, x, padded)
-    return padded, 2 * padded.shape[1]
+    shell.run(queue, product, launch)

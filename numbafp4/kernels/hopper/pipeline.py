@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.primitives import Int, i32, minimum, select
 from numbafp4.compat import inline
-from numbafp4.kernels.hopper.tile import X_ROW_BYTES, HopperTile
-from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_BYTES, SLAB_K
+from numbafp4.kernels.hopper.tile import HopperTile
+from numbafp4.kernels.slabs import HEADER_BYTES
+from numbafp4.kernels.tensor.schedule import Work
+from numbafp4.kernels.tensor.variant import LINE_BYTES
 from numbafp4.ptx import asynchronous as tma
 from numbafp4.ptx.memory import load_words, shared_base, store_words
 from numbafp4.unroll import fold
@@ -21,21 +23,11 @@ Position = tuple[Int, Int]
 _load_record, _store_record = load_words("shared", 4), store_words("shared", 4)
 
 
-class Work(NamedTuple):
-    """One tile. With no `rows`, it says that there are no more."""
-
-    expert: Int
-    row: Int
-    rows: Int
-    strip: Int
-    strips: Int
-    only_band: Int  # 1 if no other tile reads these weights
-
-
 class Sources(NamedTuple):
     weights: Int
     strips: Int
     slabs: Int
+    lines: Int
     box: Int  # rows in one copy of activations, as their tensor map says
 
 
@@ -45,8 +37,8 @@ def first_position() -> Position:
 
 
 class Ring(NamedTuple):
-    x_slab: Callable[[Int, Int], Int]
-    w_slab: Callable[[Int, Int], Int]
+    x_line: Callable[[Int, Int], Int]
+    w_line: Callable[[Int, Int], Int]
     full: Callable[[Int], Int]
     empty: Callable[[Int], Int]
     advance: Callable[[Position], Position]
@@ -57,19 +49,20 @@ class Ring(NamedTuple):
 
 
 @functools.cache
-def ring_for(tile: HopperTile) -> Ring:
+def ring_for(tile: HopperTile, slabs_per_line: int) -> Ring:
     stages, depth, consumer_warps = tile.stages, tile.depth, 4 * tile.consumers
-    x_bytes, w_bytes = tile.x_slab_bytes, tile.w_slab_bytes
+    x_bytes, w_bytes = tile.x_line_bytes, tile.w_line_bytes
+    slab_bytes, part_bytes = tile.line_bytes // slabs_per_line, w_bytes // slabs_per_line
     stage_bytes, w_start, record_start = tile.stage_bytes, depth * x_bytes, depth * (x_bytes + w_bytes)
     has_one_box = tile.tokens <= tile.box
 
     @inline
-    def x_slab(stage: Int, slab: Int) -> Int:
-        return i32(stage + slab * x_bytes)
+    def x_line(stage: Int, line: Int) -> Int:
+        return i32(stage + line * x_bytes)
 
     @inline
-    def w_slab(stage: Int, slab: Int) -> Int:
-        return i32(stage + w_start + slab * w_bytes)
+    def w_line(stage: Int, line: Int) -> Int:
+        return i32(stage + w_start + line * w_bytes)
 
     @inline
     def record(stage: Int) -> Int:
@@ -98,43 +91,45 @@ def ring_for(tile: HopperTile) -> Ring:
             tma.fence_async_proxy()
 
     @inline
-    def copy_slab(i: Int, source: Int, context: Any) -> Int:
-        stage, count, slab, pitch, w_size, policy, first_row, x_rows, box = context
+    def copy_line(i: Int, source: Int, context: Any) -> Int:
+        stage, count, line, pitch, w_size, policy, first_row, x_rows, box = context
         if i == 0 or i < count:
-            tma.copy_bytes(w_slab(stage, i), source, w_size, full(stage), policy)
+            tma.copy_bytes(w_line(stage, i), source, w_size, full(stage), policy)
+            if slabs_per_line > 1:
+                tma.copy_bytes(w_line(stage, i) + part_bytes, source + pitch, w_size, full(stage), policy)
             row = i32(0)
             while True:
-                target, column = x_slab(stage, i) + row * X_ROW_BYTES, (slab + i) * SLAB_K
+                target, column = x_line(stage, i) + row * LINE_BYTES, (line + i) * (LINE_BYTES // 2)
                 tma.copy_box(target, tma.tensor_map_address(), column, first_row + row, full(stage))
                 row = i32(row + box)
                 if has_one_box or row >= x_rows:
                     break
-        return source + pitch
+        return source + slabs_per_line * pitch
 
-    copy_stage = fold(copy_slab, depth)
+    copy_stage = fold(copy_line, depth)
 
     @inline
     def produce(work: Any, sources: Any, position: Position) -> Position:
         """Announce a tile, and copy all of its K through the ring."""
-        weights, all_strips, slabs, box = sources
-        pitch = all_strips * SLAB_BYTES
-        source = weights + HEADER_BYTES + work.expert * slabs * pitch + work.strip * SLAB_BYTES
-        w_size, x_rows = i32(work.strips * SLAB_BYTES), box
+        weights, all_strips, slabs, lines, box = sources
+        pitch = all_strips * slab_bytes
+        source = weights + HEADER_BYTES + work.expert * slabs * pitch + work.strip * slab_bytes
+        w_size, x_rows = i32(work.strips * slab_bytes), box
         while x_rows < work.rows:
             x_rows = i32(x_rows + box)
-        slab, policy = i32(0), tma.cache_policy(work.only_band)
-        while slab < slabs:
+        line, policy = i32(0), tma.cache_policy(work.only_band)
+        while line < lines:
             stage, phase = position
             tma.barrier_wait(empty(stage), phase ^ 1)
             if tma.elected():
-                if slab == 0:
+                if line == 0:
                     shape = i32(work.rows << 8 | work.strips)
                     _store_record(record(stage), (work.expert, work.row, work.strip, shape))
-                count = minimum(depth, slabs - slab)
-                tma.barrier_expect(full(stage), count * (w_size + x_rows * X_ROW_BYTES))
-                copy_stage(source, (stage, count, slab, pitch, w_size, policy, work.row, x_rows, box))
-            source += depth * pitch
-            slab, position = i32(slab + depth), advance(position)
+                count = minimum(depth, lines - line)
+                tma.barrier_expect(full(stage), count * (slabs_per_line * w_size + x_rows * LINE_BYTES))
+                copy_stage(source, (stage, count, line, pitch, w_size, policy, work.row, x_rows, box))
+            source += depth * slabs_per_line * pitch
+            line, position = i32(line + depth), advance(position)
         return position
 
     @inline
@@ -152,4 +147,4 @@ def ring_for(tile: HopperTile) -> Ring:
         expert, row, strip, shape = _load_record(record(stage))
         return Work(expert, row, i32(shape >> 8), strip, i32(shape & 0xFF), i32(0))
 
-    return Ring(x_slab, w_slab, full, empty, advance, initialise, produce, finish, next_work)
+    return Ring(x_line, w_line, full, empty, advance, initialise, produce, finish, next_work)

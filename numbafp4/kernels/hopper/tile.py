@@ -1,11 +1,14 @@
 """The Hopper kernel's shapes."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass
 
-from numbafp4.kernels.slabs import SLAB_BYTES, SLAB_K, STRIP
+from numbafp4.kernels.slabs import STRIP
+from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 
 SHARED_BYTES = 227 << 10
-X_ROW_BYTES = 2 * SLAB_K
+WORKING_REGISTERS = 56  # of a producer, and of a consumer beside its sums
 # Each stage has a record of the tile that starts in it, and two barriers.
 CONTROL_BYTES = 32
 
@@ -18,11 +21,10 @@ class HopperTile:
     tokens: int
     step: int  # between one width and the next
     box: int  # rows in one copy of activations
-    depth: int  # slabs along K in one stage
+    depth: int  # lines along K in one stage
     stages: int  # just enough to cover memory's latency: with more, some blocks starve the others
     teams: int = 1  # warpgroups that share each strip, splitting K
-
-    family = "the Hopper kernel (TMA and wgmma)"
+    line_bytes: int = 2176  # of a strip's weights: MXFP4's, for which the depth was chosen
 
     @property
     def widths(self) -> range:
@@ -37,17 +39,26 @@ class HopperTile:
         return 128 * (self.consumers + 1)
 
     @property
-    def x_slab_bytes(self) -> int:
-        return -(-self.tokens // self.box) * self.box * X_ROW_BYTES
+    def even_registers(self) -> int:
+        return (1 << 16) // self.threads // 8 * 8
 
     @property
-    def w_slab_bytes(self) -> int:
-        return self.strips * SLAB_BYTES
+    def consumer_registers(self) -> int:
+        """When the producer's warpgroup hands over what it can spare."""
+        return (self.even_registers * (self.consumers + 1) - WORKING_REGISTERS) // self.consumers // 8 * 8
+
+    @property
+    def x_line_bytes(self) -> int:
+        return -(-self.tokens // self.box) * self.box * LINE_BYTES
+
+    @property
+    def w_line_bytes(self) -> int:
+        return self.strips * self.line_bytes
 
     @property
     def stage_bytes(self) -> int:
         """A multiple of 1024, on which the swizzle of activations repeats."""
-        return -(-(self.depth * (self.x_slab_bytes + self.w_slab_bytes) + CONTROL_BYTES) // 1024) * 1024
+        return -(-(self.depth * (self.x_line_bytes + self.w_line_bytes) + CONTROL_BYTES) // 1024) * 1024
 
     @property
     def shared_bytes(self) -> int:
@@ -63,4 +74,19 @@ TILES = (
     HopperTile(strips=2, tokens=96, step=8, box=32, depth=2, stages=5, teams=2),
     HopperTile(strips=3, tokens=96, step=8, box=16, depth=3, stages=4),
     HopperTile(strips=3, tokens=192, step=8, box=48, depth=1, stages=7),
+    HopperTile(strips=2, tokens=160, step=16, box=32, depth=1, stages=6),
 )
+
+
+def registers_needed(tile: HopperTile, variant: Variant) -> int:
+    return tile.tokens // 2 * (1 + variant.promotes) + WORKING_REGISTERS
+
+
+@functools.cache
+def fitted(tile: HopperTile, variant: Variant) -> HopperTile | None:
+    """With stages of about the same size, as many as fit. None if its sums or two stages do not."""
+    turns = max(round(tile.depth // tile.teams * tile.line_bytes / variant.line_bytes), 1)
+    tile = dataclasses.replace(tile, depth=turns * tile.teams, line_bytes=variant.line_bytes)
+    while tile.shared_bytes > SHARED_BYTES:
+        tile = dataclasses.replace(tile, stages=tile.stages - 1)
+    return tile if tile.stages > 1 and registers_needed(tile, variant) <= tile.consumer_registers else None

@@ -6,29 +6,27 @@ and copies activations into shared memory as float32, and each thread sums a pat
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic.elements import decoder
-from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32, reader, writer
-from numbafp4.arithmetic.primitives import Float, Int, add, i32, multiply
-from numbafp4.compat import SIMULATED, import_cuda, inline
-from numbafp4.formats import E2M1, E8M0
-from numbafp4.kernels import slabs
+from numbafp4.arithmetic.floats import FLOAT32, reader, writer
+from numbafp4.arithmetic.primitives import Float, Int, add, float_of, multiply
+from numbafp4.compat import import_cuda, inline
 from numbafp4.kernels.convert import contiguous
+from numbafp4.kernels.grid import SHARED_REQUESTS
 from numbafp4.kernels.product import Product
-from numbafp4.kernels.slabs import CODE_BYTES, HEADER_BYTES, SLAB_BYTES, SLAB_K, STRIP
+from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_K, STRIP, WHOLE, Codes, weight_reader
 from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
 from numbafp4.runtime.queue import GPU, Queue
 
 cuda = import_cuda()
 
-_decode_code, _decode_scale = decoder(E2M1), decoder(E8M0)
+DESCRIPTION = "the portable kernel"
+
 _NO_GROUPS, _OFFSETS, _COUNTS = range(3)
 # An odd pitch keeps the threads of a warp on different banks.
 _PITCH = SLAB_K + 1
-# The simulator's threads race to create a shared array, and agree on it only when they ask again.
-_SHARED_REQUESTS = 2 if SIMULATED else 1
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,6 @@ class PortableTile:
     rows: int
     row_threads: int
     channel_threads: int
-
-    family = "the portable kernel"
 
 
 TILES = (PortableTile(8, 8, 32), PortableTile(64, 16, 16))
@@ -53,31 +49,37 @@ def choose_tile(rows: int, experts: int, gpu: GPU) -> PortableTile:
 
 
 @inline
-def _decode_word(words: Items, slab: int, index: int, decoded: Items) -> None:
-    """One word's eight weights, to their places in `decoded[channel * _PITCH + k]`."""
-    thread, step = index // 4, index % 4
-    registers = slabs.unpack_fragment(i32(words[slab + index]))
-    scales = i32(words[slab + CODE_BYTES // 4 + thread // 4]) >> 16 * (step // 2)
-    for register in range(4):
-        scale = _decode_scale(slabs.load_scale((scales >> 8 * (register % 2)) & 0xFF))
-        channel, column = thread // 4 * 2 + register % 2, 16 * step + register // 2 * 8 + thread % 4 * 2
-        for half in range(2):
-            code = slabs.code_in(registers[register], half)
-            decoded[channel * _PITCH + column + half] = multiply(_decode_code(code), scale)
-
-
-@inline
 def _clamp(value: Int, low: int, high: int) -> int:
     return min(max(value, low), high)
 
 
 @functools.cache
-def gemm_kernel(tile: PortableTile, x_dtype: np.dtype, groups_dtype: np.dtype, out_dtype: np.dtype) -> Kernel:
+def gemm_kernel(
+    tile: PortableTile, codes: Codes, x_dtype: np.dtype, groups_dtype: np.dtype, out_dtype: np.dtype
+) -> Kernel:
     tile_rows, row_threads, channel_threads = tile.rows, tile.row_threads, tile.channel_threads
     threads = row_threads * channel_threads
     own_rows, own_channels = tile_rows // row_threads, STRIP // channel_threads
     x_size, w_size, patch_size = tile_rows * _PITCH, STRIP * _PITCH, own_rows * own_channels
     read, write = reader(x_dtype), writer(out_dtype)
+    read_weight, slab_words = weight_reader(codes), codes.slab_bytes // 4
+
+    @inline
+    def stage_weights(
+        words: Items, slab: int, corner: Any, factors: Any, thread: int, decoded: Items
+    ) -> None:
+        """A factor that changes along K goes into the weights here, as `dequantize` would put it."""
+        channels, depth, start = corner
+        first, pitch, span = factors
+        for index in range(thread, channels * SLAB_K, threads):
+            channel, column = divmod(index, SLAB_K)
+            if column < depth:
+                weight = read_weight(words, slab, channel, column)
+                if 0 < span < WHOLE:
+                    weight = multiply(
+                        weight, float_of(words[first + (start + column) // span * pitch + channel])
+                    )
+                decoded[channel * _PITCH + column] = weight
 
     @inline
     def stage_activations(
@@ -111,18 +113,21 @@ def gemm_kernel(tile: PortableTile, x_dtype: np.dtype, groups_dtype: np.dtype, o
         experts: int,
         n: int,
         k: int,
+        slabs: int,
+        span: int,
+        spans: int,
     ) -> None:
-        for _ in range(_SHARED_REQUESTS):
+        for _ in range(SHARED_REQUESTS):
             staged = cuda.shared.array(x_size, np.float32)
             decoded = cuda.shared.array(w_size, np.float32)
             cuda.syncthreads()
         sums = cuda.local.array(patch_size, np.float32)
         thread = cuda.threadIdx.x
-        strips, depth = (n + STRIP - 1) // STRIP, (k + SLAB_K - 1) // SLAB_K
+        strips = (n + STRIP - 1) // STRIP
+        first_factor = HEADER_BYTES // 4 + experts * slabs * strips * slab_words
         end = _clamp(np.int64(groups[0]), 0, rows) if grouping == _OFFSETS else 0
-        index: Int = np.int64(
-            cuda.blockIdx.x
-        )  # this block's next tile, counted from the current expert's first
+        # This block's next tile, counted from the current expert's first.
+        index: Int = np.int64(cuda.blockIdx.x)
         for expert in range(experts):
             start, end = end, rows
             if grouping == _OFFSETS:
@@ -134,36 +139,45 @@ def gemm_kernel(tile: PortableTile, x_dtype: np.dtype, groups_dtype: np.dtype, o
                 row, strip = start + index // strips * tile_rows, index % strips
                 for i in range(patch_size):
                     sums[i] = 0
-                for along in range(depth):
-                    slab = HEADER_BYTES // 4 + ((expert * depth + along) * strips + strip) * (SLAB_BYTES // 4)
-                    for word in range(thread, CODE_BYTES // 4, threads):
-                        _decode_word(words, slab, word, decoded)
+                factors = (first_factor + (expert * spans * strips + strip) * STRIP, strips * STRIP, span)
+                for along in range((k + SLAB_K - 1) // SLAB_K):
+                    slab = HEADER_BYTES // 4 + ((expert * slabs + along) * strips + strip) * slab_words
+                    corner = (min(STRIP, n - strip * STRIP), min(SLAB_K, k - along * SLAB_K), along * SLAB_K)
+                    stage_weights(words, slab, corner, factors, thread, decoded)
                     stage_activations(x, k, row, end, along, thread, staged)
                     cuda.syncthreads()
-                    accumulate(staged, decoded, min(SLAB_K, k - along * SLAB_K), thread, sums)
+                    accumulate(staged, decoded, corner[1], thread, sums)
                     cuda.syncthreads()
                 for i in range(patch_size):
                     out_row = row + thread // channel_threads + i // own_channels * row_threads
-                    channel = strip * STRIP + thread % channel_threads + i % own_channels * channel_threads
+                    within = thread % channel_threads + i % own_channels * channel_threads
+                    channel, total = strip * STRIP + within, sums[i]
                     if out_row < end and channel < n:
-                        total = (
-                            add(sums[i], bias[expert * bias_pitch + channel]) if bias_pitch >= 0 else sums[i]
-                        )
+                        if span == WHOLE:
+                            total = multiply(total, float_of(words[factors[0] + within]))
+                        if bias_pitch >= 0:
+                            total = add(total, bias[expert * bias_pitch + channel])
                         out[out_row * n + channel] = write(total)
                 index += cuda.gridDim.x
             index -= tiles
 
     arrays = [pointer_to(dtype) for dtype in (x_dtype, np.int32, groups_dtype, FLOAT32, out_dtype)]
-    name = f"portable gemm {tile} {x_dtype} {groups_dtype} {out_dtype}"
-    return Kernel(name, portable_gemm, (*arrays, *[INT64] * 6), threads)
+    name = f"portable gemm {tile} {codes} {x_dtype} {groups_dtype} {out_dtype}"
+    return Kernel(name, portable_gemm, (*arrays, *[INT64] * 9), threads)
 
 
-def multiply_grouped(queue: Queue, product: Product, tile: PortableTile) -> None:
-    groups, bias = product.groups, product.bias
-    exact = product.x.dtype == BFLOAT16
-    x = contiguous(queue, product.x, BFLOAT16 if exact else product.compute_dtype)
-    kernel = gemm_kernel(tile, x.dtype, INT64 if groups is None else groups.dtype, product.out.dtype)
-    most_tiles = (product.rows // tile.rows + min(product.experts, product.rows)) * slabs.strips_of(product.n)
+def multiply_grouped(queue: Queue, product: Product, forced: PortableTile | None) -> None:
+    groups, bias, layout, x = (
+        product.groups,
+        product.bias,
+        product.layout,
+        contiguous(queue, product.x.values),
+    )
+    tile = forced or choose_tile(product.rows, layout.experts, queue.gpu)
+    kernel = gemm_kernel(
+        tile, layout.codes, x.dtype, INT64 if groups is None else groups.dtype, product.out.dtype
+    )
+    most_tiles = (product.rows // tile.rows + min(layout.experts, product.rows)) * layout.strips
     queue.launch(
         kernel,
         min(most_tiles, 4 * queue.gpu.multiprocessors),
@@ -175,7 +189,10 @@ def multiply_grouped(queue: Queue, product: Product, tile: PortableTile) -> None
         _NO_GROUPS if groups is None else _COUNTS if product.has_counts else _OFFSETS,
         -1 if bias is None else product.bias_pitch,
         product.rows,
-        product.experts,
+        layout.experts,
         product.n,
         product.k,
+        layout.slabs,
+        layout.span,
+        layout.spans,
     )

@@ -1,14 +1,16 @@
-"""The parts of the Hopper kernel that have models, and so run with no GPU."""
+"""Finding tiles on the device, run on instruction models, and choosing their shape on the host."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import numbafp4_reference as reference
-from numbafp4.kernels import slabs
-from numbafp4.kernels.hopper import cost, decode, schedule
+from numbafp4.formats import E2M1, E8M0
+from numbafp4.kernels.hopper import cost
 from numbafp4.kernels.hopper.tile import TILES
+from numbafp4.kernels.slabs import Codes
+from numbafp4.kernels.tensor import schedule
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx.machine import current_thread
 from numbafp4.runtime.views import DeviceArray
 from tests.machine import Block
@@ -66,24 +68,7 @@ def test_wrong_groups_give_tiles_inside_the_arrays(groups, are_counts):
         assert 0 <= work.expert < len(groups) - (not are_counts)
 
 
-@pytest.mark.parametrize("large", [False, True])
-def test_packed_decoding_of_every_code_under_every_scale(large):
-    """The second block of a slab, whose four registers of a fragment alternate between two channels."""
-    codes = np.arange(16, dtype=np.uint8)
-    pairs = [int(byte) for byte in reference.pack(codes, "e2m1")]
-    words = (0, 0, slabs.pack_fragment(*pairs[:4]), slabs.pack_fragment(*pairs[4:]))
-    top = 255 if large else slabs.LARGEST_SMALL_SCALE + 1
-    for scale in range(top):
-        both = np.array([scale, top - 1 - scale])
-        stored = slabs.store_scale(both[0]) << 16 | slabs.store_scale(both[1]) << 24
-        registers = np.array(decode.block_decoder(1, large)(words, stored), np.int32)
-        with np.errstate(over="ignore"):
-            expected = (reference.decode(codes, "e2m1") * 2.0 ** (both[codes // 2 % 2] - 127)).astype(
-                BFLOAT16
-            )
-        assert registers.tobytes() == expected.tobytes()
-
-
 def test_the_tile_grows_with_the_rows_of_an_expert():
-    widths = [cost.choose_tile(32 * rows, 32, 5760, 2880, 132).tokens for rows in (1, 32, 2048)]
+    variant = Variant(Codes(E2M1, E8M0, 32), BFLOAT16)
+    widths = [cost.choose_tile(variant, 32 * rows, 32, 90, 45, 132).tokens for rows in (1, 32, 2048)]
     assert widths[0] < widths[1] < widths[2] == max(tile.tokens for tile in TILES)

@@ -6,19 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbafp4.arithmetic.activations import GPT_OSS, activation
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, from_bfloat16, from_float16
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum
 from numbafp4.compat import inline
 from numbafp4.kernels.slabs import STRIP
+from numbafp4.kernels.tensor.scaling import Place, channel_factors, place_of, token_factor
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx.memory import load_integer, store_if_less
 from numbafp4.ptx.packed import pack_bf16x2, pack_f16x2
-from numbafp4.unroll import for_each_group
+from numbafp4.ptx.words import sigmoid
 
 # The kernel reads a bias in any of these, told apart by position.
 BIAS_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
 OUT_DTYPES = BIAS_DTYPES
 
 _load_word, _load_half = load_integer(np.dtype(np.int32)), load_integer(np.dtype(np.uint16))
+_activate = activation(GPT_OSS, sigmoid)
+_ONES = (np.float32(1), np.float32(1))
 
 
 class Output(NamedTuple):
@@ -37,8 +42,9 @@ class Target(NamedTuple):
     tile_rows: Int
     first_rows: Int
     second_rows: Int
-    first_bias: Float
-    second_bias: Float
+    biases: tuple[Float, Float]
+    factors: tuple[Float, Float]
+    place: Place
 
 
 @inline
@@ -53,40 +59,55 @@ def _bias(output: Any, expert: Int, channel: Int) -> Float:
 
 
 @functools.cache
-def aim(dtype: np.dtype) -> Callable[..., Target]:
-    """`target = aim(output, work, rows, role)`."""
-    size = dtype.itemsize
+def aim(variant: Variant) -> Callable[..., Target]:
+    """`target = target_of(problem, work, rows, strip, thread)`. A strip past the last stores nothing."""
+    # The bytes of output for a channel: an activation makes one item of two.
+    size = variant.out_dtype.itemsize // (1 + variant.gated)
+    applies_factors = variant.codes.has_factors and not variant.factors_vary
 
     @inline
-    def target_of(output: Any, work: Any, rows: Int, role: Any) -> Target:
-        channel, token = (
-            i32((work.strip + role.strip) * STRIP + (role.thread >> 2) * 2),
-            2 * (role.thread & 3),
-        )
+    def target_of(problem: Any, work: Any, rows: Int, strip: Int, thread: Int) -> Target:
+        output, token, within = problem.output, 2 * (thread & 3), (thread >> 2) * 2
+        channel = i32((work.strip + strip) * STRIP + within)
+        existing = minimum(work.strip + strip, problem.strips - 1) * STRIP + within
+        place = place_of(problem.factors, work.expert, existing, work.row + token)
         return Target(
             output.address + ((work.row + token) * output.n + channel) * size,
             output.n * size,
             rows,
             i32(rows - token) if channel < output.n else i32(0),
             i32(rows - token) if channel + 1 < output.n else i32(0),
-            _bias(output, work.expert, channel),
-            _bias(output, work.expert, channel + 1),
+            (_bias(output, work.expert, channel), _bias(output, work.expert, channel + 1)),
+            channel_factors(place, 0) if applies_factors else _ONES,
+            place,
         )
 
     return target_of
 
 
 @functools.cache
-def _group_store(dtype: np.dtype, paired: bool) -> Callable[..., None]:
+def group_storer(variant: Variant) -> Callable[[Int, tuple, Any], None]:
+    """`store(group, sums, target)`, for the four sums of a group of eight tokens."""
+    dtype, paired, gated = variant.out_dtype, variant.paired, variant.gated
     size, is_float32 = dtype.itemsize, dtype == FLOAT32
+    applies_token_factors = variant.has_token_factors and not variant.factors_vary
     pack = pack_f16x2 if dtype == FLOAT16 else pack_bf16x2
     store_one, store_word = store_if_less(size), store_if_less(4)
 
     @inline
     def store_token(token: Int, first: Float, second: Float, target: Any) -> None:
         address = target.address + token * target.pitch
-        first, second = first + target.first_bias, second + target.second_bias
-        if is_float32:
+        if applies_token_factors:
+            factor = token_factor(target.place, 0, token)
+            first, second = first * factor, second * factor
+        first, second = (
+            first * target.factors[0] + target.biases[0],
+            second * target.factors[1] + target.biases[1],
+        )
+        if gated:
+            value = _activate(first, second)
+            store_one(address, bits_of(value) if is_float32 else pack(value, value), token, target.first_rows)
+        elif is_float32:
             store_word(address, bits_of(first), token, target.first_rows)
             store_word(address + size, bits_of(second), token, target.second_rows)
         elif paired:
@@ -102,8 +123,3 @@ def _group_store(dtype: np.dtype, paired: bool) -> Callable[..., None]:
             store_token(8 * group + 1, sums[1], sums[3], target)
 
     return store_group
-
-
-def store_sums(width: int, dtype: np.dtype, paired: bool) -> Callable[[tuple, Target], None]:
-    """`store(sums, target)`. `paired` promises that two channels of 16 bits share an aligned word."""
-    return for_each_group(_group_store(dtype, paired), 4, width // 8)

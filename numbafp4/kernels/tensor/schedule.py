@@ -12,6 +12,7 @@ Every value read from the device is clamped to the rows that exist.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,6 @@ import numpy as np
 from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum
 from numbafp4.compat import inline
 from numbafp4.kernels.grid import pieces, quotient
-from numbafp4.kernels.hopper.pipeline import Work
 from numbafp4.ptx.memory import load_integer
 from numbafp4.ptx.warp import from_lane, from_lower_lane, warp_sum
 
@@ -28,6 +28,19 @@ _load_int64, _load_int32, _load_int16, _load_int8, _load_uint32, _load_uint16, _
     load_integer(np.dtype(name)) for name in ("i8", "i4", "i2", "i1", "u4", "u2", "u1")
 )
 _NO_BAND = (np.int32(0),) * 4
+# Routers are never even. These are experts' sizes as multiples of the mean, with their shares.
+_SIZES = ((0.5, 0.3), (0.9, 0.4), (1.3, 0.2), (2.3, 0.1))
+
+
+class Work(NamedTuple):
+    """One tile. With no `rows`, it says that there are no more."""
+
+    expert: Int
+    row: Int
+    rows: Int
+    strip: Int
+    strips: Int
+    only_band: Int  # 1 if no other tile reads these weights
 
 
 class Groups(NamedTuple):
@@ -54,6 +67,28 @@ class Tail(NamedTuple):
     band: Int
     strip: Int
     strips: Int
+
+
+def rounded_rows(rows: int) -> int:
+    """To five significant bits, so that a choice of tile for ever-changing batches can be cached."""
+    spare = max(rows.bit_length() - 5, 0)
+    return -(-rows >> spare) << spare
+
+
+def busy_experts(rows: int, experts: int) -> float:
+    """A token's experts differ, so a few rows mean as many experts."""
+    return min(rows, 1.05 * experts * (1 - (1 - 1 / experts) ** rows), experts)
+
+
+def expected_bands(rows: int, experts: int, tokens: int) -> list[tuple[float, float]]:
+    """The host never sees the counts, so this is its guess: how many bands there are of each height."""
+    busy = busy_experts(rows, experts)
+    sizes = (
+        [(max(rows / busy * size, 1), busy * share) for size, share in _SIZES]
+        if experts > 1
+        else [(rows, 1.0)]
+    )
+    return [(count * math.ceil(size / tokens), size / math.ceil(size / tokens)) for size, count in sizes]
 
 
 def item_code(dtype: np.dtype) -> int:
@@ -100,7 +135,9 @@ def _running_sum(value: Int, lane: Int, limit: Int) -> Int:
 
 
 @functools.cache
-def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., Any], Callable[..., Work]]:
+def scheduler(
+    tokens: int, step: int, most_strips: int, narrows_tail: bool = True
+) -> tuple[Callable[..., Any], Callable[..., Work]]:
     """`plan = survey(groups, strips, blocks, lane)`, then `locate(groups, strips, plan, index)`.
 
     Bands have at most `tokens` rows, and all but an expert's last have a multiple of `step`.
@@ -138,7 +175,7 @@ def scheduler(tokens: int, step: int, most_strips: int) -> tuple[Callable[..., A
         band = quotient(index, columns)
         strip = i32((index - band * columns) * most_strips)
         narrowest = i32(most_strips)
-        for width in range(most_strips - 1, 0, -1):
+        for width in range(most_strips - 1 if narrows_tail else 0, 0, -1):
             if pieces(strips - strip, width) + (bands - band - 1) * pieces(strips, width) <= blocks:
                 narrowest = i32(width)
         return Tail(index, band, strip, narrowest)

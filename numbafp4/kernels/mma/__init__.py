@@ -1,0 +1,5 @@
+"""The grouped GEMM on `mma.sync`, `cp.async` and `ldmatrix`, for every listed GPU but Hopper.
+
+A block is four warps, each with 16 channels of every strip of the tile and all of its tokens, so weights
+are decoded once. All its threads copy lines into a ring of stages, and several blocks share a multiprocessor.
+"""

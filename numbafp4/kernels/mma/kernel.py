@@ -1,0 +1,91 @@
+"""The kernel that joins the parts, and its launch."""
+
+import functools
+from typing import Any
+
+from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.compat import inline
+from numbafp4.kernels.mma.mainloop import mainloop
+from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile, choose_tile, fitted
+from numbafp4.kernels.product import Product
+from numbafp4.kernels.tensor import epilogue, shell
+from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
+from numbafp4.kernels.tensor.variant import Variant
+from numbafp4.ptx import asynchronous
+from numbafp4.ptx.architectures import FROM_HOPPER
+from numbafp4.ptx.memory import load_words
+from numbafp4.ptx.warp import block_count, block_index, thread_index
+from numbafp4.runtime.kernel import ADDRESS, INT64, Kernel
+from numbafp4.runtime.queue import Queue
+from numbafp4.unroll import collect, for_each_group
+
+DESCRIPTION = "the mma.sync kernel"
+
+_load_header = load_words("global", 1)
+
+
+@inline
+def _overlap_neighbours() -> None:
+    asynchronous.wait_for_earlier_kernels()
+    asynchronous.admit_next_kernel()
+
+
+@functools.cache
+def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
+    # A narrower tile takes as long here, so the last wave keeps its width.
+    survey, locate = scheduler(tile.tokens, STEP, tile.strips, narrows_tail=False)
+    has_careful_loop, strips = variant.has_careful_loop, tile.strips
+    sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
+    target_of, store_group = epilogue.aim(variant), epilogue.group_storer(variant)
+    begin = _overlap_neighbours if overlaps else inline(lambda: None)
+    aim_all = collect(inline(lambda strip, c: (target_of(c[0], c[1], c[1].rows, strip, c[2]),)), strips)
+
+    @inline
+    def store(index: Int, sums: tuple, targets: Any) -> None:
+        store_group(index // (2 * strips) * 2 + index % 2, sums, targets[index // 2 % strips])
+
+    store_all = for_each_group(store, 4, strips * tile.tokens // 8)
+
+    @inline
+    def body(problem: Any, x_address: Int, x_size: Int, x_pitch: Int) -> None:
+        begin()
+        thread, index, x = thread_index(), block_index(), (x_address, x_size, x_pitch)
+        is_unusual = has_careful_loop and _load_header(problem.weights)[0] != 0
+        plan = survey(problem.groups, problem.strips, block_count(), i32(thread & 31))
+        while True:
+            work = locate(problem.groups, problem.strips, plan, index)
+            if work.rows <= 0:
+                break
+            targets = aim_all((problem, work, thread))
+            if is_unusual:
+                sums = sum_carefully(problem, work, x, targets, thread)
+            else:
+                sums = sum_usual(problem, work, x, targets, thread)
+            store_all(sums, targets)
+            index = i32(index + block_count())
+
+    name, parameters = f"mma gemm {tile} {variant}", (ADDRESS, INT64, INT64, *shell.PARAMETERS)
+    return Kernel(
+        name,
+        shell.entry_point(body),
+        parameters,
+        THREADS,
+        tile.shared_bytes,
+        tile.resident,
+        overlaps=overlaps,
+    )
+
+
+def multiply_grouped(queue: Queue, product: Product, forced: MmaTile | None) -> None:
+    gpu, layout = queue.gpu, product.layout
+
+    def launch(variant: Variant, x: shell.Rows, arguments: tuple[Any, ...]) -> None:
+        if forced:
+            tile = fitted(forced, variant, gpu.architecture)
+        else:
+            tile = choose_tile(variant, rounded_rows(product.rows), layout.experts, layout.strips, gpu)
+        most_bands = product.rows // tile.tokens + min(layout.experts, product.rows)
+        blocks = min(most_bands * -(-layout.strips // tile.strips), tile.resident * gpu.multiprocessors)
+        queue.launch(gemm_kernel(tile, variant, gpu.architecture in FROM_HOPPER), blocks, *x, *arguments)
+
+    shell.run(queue, product, launch)

@@ -1,0 +1,93 @@
+"""Copying a line into a stage: the tile's rows of `x`, swizzled for `ldmatrix`, and then its slabs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.compat import inline
+from numbafp4.kernels.mma.tile import THREADS, MmaTile
+from numbafp4.kernels.slabs import HEADER_BYTES
+from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.ptx.copies import CHUNK, commit_copies, copy_if_less
+from numbafp4.unroll import fold
+
+_ROWS_A_TURN = THREADS * CHUNK // LINE_BYTES
+
+
+class Cursor(NamedTuple):
+    """Where a thread's copies of the next line come from."""
+
+    x: Int
+    x_left: Int  # bytes of the row from there on
+    w: Int
+
+
+class Extent(NamedTuple):
+    thread: Int
+    rows: Int
+    x_pitch: Int
+    w_size: Int
+    w_pitch: Int
+
+
+@inline
+def swizzled(row: Int, chunk: Int) -> Int:
+    """Eight rows' chunks at one K lie in different banks."""
+    return i32(row * LINE_BYTES + (chunk ^ row & 7) * CHUNK)
+
+
+@functools.cache
+def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Callable[..., Cursor]]:
+    """`cursor, extent = start(...)` for a tile, then `cursor = copy(stage, cursor, extent, exists)`.
+
+    Every call commits a group, even past the last line, so that waits can count them.
+    """
+    slab_bytes, slabs_per_line, x_bytes = variant.codes.slab_bytes, variant.slabs_per_line, tile.x_bytes
+    part_bytes = tile.strips * slab_bytes
+    turns = -(-part_bytes // (THREADS * CHUNK))
+
+    @inline
+    def start(problem: Any, work: Any, x: Any, thread: Int) -> tuple[Cursor, Extent]:
+        address, size, pitch = x
+        w_pitch, column = problem.strips * slab_bytes, (thread & 7) * CHUNK
+        w = problem.weights + HEADER_BYTES + work.expert * problem.slabs * w_pitch + work.strip * slab_bytes
+        cursor = Cursor(
+            address + (work.row + (thread >> 3)) * pitch + column, size - column, w + thread * CHUNK
+        )
+        return cursor, Extent(thread, work.rows, pitch, i32(work.strips * slab_bytes), w_pitch)
+
+    @inline
+    def copy_rows(turn: Int, target: Int, context: Any) -> Int:
+        cursor, extent, size = context
+        source = cursor.x + turn * _ROWS_A_TURN * extent.x_pitch
+        copy_if_less(target, source, size, turn * _ROWS_A_TURN + (extent.thread >> 3), extent.rows)
+        return i32(target + THREADS * CHUNK)
+
+    @inline
+    def copy_weights(i: Int, target: Int, context: Any) -> Int:
+        cursor, extent, _ = context
+        part, done = i // turns, i % turns * THREADS * CHUNK
+        source = cursor.w + part * extent.w_pitch + done
+        copy_if_less(
+            target + part * part_bytes + done, source, CHUNK, done + extent.thread * CHUNK, extent.w_size
+        )
+        return target
+
+    all_rows, all_weights = (
+        fold(copy_rows, tile.tokens // _ROWS_A_TURN),
+        fold(copy_weights, slabs_per_line * turns),
+    )
+
+    @inline
+    def copy(stage: Int, cursor: Any, extent: Any, exists: bool) -> Cursor:
+        if exists:
+            context = (cursor, extent, i32(max(min(cursor.x_left, CHUNK), 0)))
+            all_rows(i32(stage + swizzled(extent.thread >> 3, extent.thread & 7)), context)
+            all_weights(i32(stage + x_bytes + extent.thread * CHUNK), context)
+        commit_copies()
+        return Cursor(
+            cursor.x + LINE_BYTES, cursor.x_left - LINE_BYTES, cursor.w + slabs_per_line * extent.w_pitch
+        )
+
+    return start, copy

@@ -1,0 +1,72 @@
+"""The `mma.sync` kernel's shapes, and the choice among them."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+
+from numbafp4.kernels.tensor.schedule import expected_bands
+from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.ptx.architectures import SHARED_BYTES
+from numbafp4.runtime.queue import GPU
+
+THREADS = 128
+# Tokens that one `ldmatrix` brings, and so the step between a tile's widths.
+STEP = 16
+
+_RESERVED_BYTES = 1024  # by the driver, for each block
+# A multiprocessor's cycles for a line: to copy and decode a strip, to multiply it by a token, and the rest.
+_PER_STRIP, _PER_STRIP_AND_TOKEN, _PER_TOKEN, _PER_LINE = 80, 3.3, 1.0, 50
+_LATENCY = 250  # that a line adds when its block runs alone
+
+
+@dataclass(frozen=True)
+class MmaTile:
+    strips: int
+    tokens: int
+    stages: int
+    resident: int  # blocks on a multiprocessor, as far as registers go
+    line_bytes: int = 0  # of a strip's weights; `fitted` sets it
+
+    @property
+    def x_bytes(self) -> int:
+        return self.tokens * LINE_BYTES
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.x_bytes + self.strips * self.line_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes
+
+
+TILES = (
+    MmaTile(strips=1, tokens=16, stages=10, resident=4),
+    MmaTile(strips=2, tokens=32, stages=6, resident=4),
+    MmaTile(strips=2, tokens=64, stages=4, resident=3),
+    MmaTile(strips=3, tokens=64, stages=4, resident=2),
+)
+
+
+@functools.cache
+def fitted(tile: MmaTile, variant: Variant, architecture: str) -> MmaTile:
+    """With fewer stages, and then fewer blocks, until they fit the architecture's shared memory."""
+    tile = dataclasses.replace(tile, line_bytes=variant.line_bytes)
+    while tile.resident * (tile.shared_bytes + _RESERVED_BYTES) > SHARED_BYTES[architecture]:
+        smaller = {"stages": tile.stages - 1} if tile.stages > 3 else {"resident": tile.resident - 1}
+        tile = dataclasses.replace(tile, **smaller)
+    return tile
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(variant: Variant, rows: int, experts: int, strips: int, gpu: GPU) -> MmaTile:
+    def cycles(tile: MmaTile) -> float:
+        bands = expected_bands(rows, experts, tile.tokens)
+        count = sum(number for number, _ in bands)
+        width = sum(number * math.ceil(height / STEP) * STEP for number, height in bands) / count
+        line = tile.strips * (_PER_STRIP + _PER_STRIP_AND_TOKEN * width) + _PER_TOKEN * width + _PER_LINE
+        turns = math.ceil(round(count) * math.ceil(strips / tile.strips) / gpu.multiprocessors)
+        return max(turns * line, math.ceil(turns / tile.resident) * (line + _LATENCY))
+
+    return min((fitted(tile, variant, gpu.architecture) for tile in TILES), key=cycles)

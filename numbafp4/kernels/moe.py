@@ -1,0 +1,50 @@
+"""The expert layer on a GPU: sort, two products and a weighted sum, all in stream order."""
+
+import numpy as np
+
+from numbafp4.arithmetic.activations import GPT_OSS
+from numbafp4.arithmetic.floats import FLOAT32
+from numbafp4.kernels import gemm
+from numbafp4.kernels.convert import contiguous
+from numbafp4.kernels.portable import gemm as portable
+from numbafp4.kernels.portable import mixing, routing
+from numbafp4.operands import Weights
+from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.views import DeviceArray
+
+
+def run_layer(
+    queue: Queue,
+    x: DeviceArray,
+    ids: DeviceArray,
+    shares: DeviceArray,
+    first: Weights,
+    second: Weights,
+    activation: str,
+    out: DeviceArray,
+    compute_dtype: np.dtype,
+) -> None:
+    if not ids.size or not out.size:
+        queue.zero(out)
+        return
+    (experts, n, width), rows = second.blocking.shape, ids.size
+    # Values that will be rotated are rounded only after that.
+    x_dtype, hidden_dtype = (
+        FLOAT32 if layer.blocking.hadamard else compute_dtype for layer in (first, second)
+    )
+    tokens, offsets, places = routing.sort_by_expert(
+        queue, contiguous(queue, x, x_dtype), contiguous(queue, ids), experts
+    )
+
+    activated = queue.temporary((rows, width), hidden_dtype)
+    # An epilogue has a gate and its `up` together only where they are neighbours.
+    if activation == GPT_OSS and gemm.family_of(queue.gpu, tokens, first, compute_dtype) is not portable:
+        gemm.multiply(queue, tokens, first, offsets, activated, compute_dtype, gated=True)
+    else:
+        hidden = queue.temporary((rows, 2 * width), FLOAT32)
+        gemm.multiply(queue, tokens, first, offsets, hidden, compute_dtype)
+        mixing.activate(queue, hidden, activation, activated)
+
+    outputs = queue.temporary((rows, n), compute_dtype)
+    gemm.multiply(queue, activated, second, offsets, outputs, compute_dtype)
+    mixing.combine(queue, outputs, places, contiguous(queue, shares), out)

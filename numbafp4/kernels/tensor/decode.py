@@ -1,0 +1,134 @@
+"""From a line's slabs in shared memory to the multiplies' register operand, in packed bfloat16 arithmetic."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numbafp4.arithmetic.primitives import Int, i32, select
+from numbafp4.compat import inline
+from numbafp4.formats import E4M3
+from numbafp4.kernels.slabs import E4M3_TOP_BITS, Codes, unpack_fragment
+from numbafp4.kernels.tensor.variant import Variant
+from numbafp4.ptx.memory import load_words
+from numbafp4.ptx.packed import multiply_by_half
+from numbafp4.ptx.words import permute_bytes
+from numbafp4.unroll import collect, map_groups, map_values
+
+_load_four = load_words("shared", 4)
+_times_low, _times_high = multiply_by_half(0), multiply_by_half(1)
+_BOTH = 0x00010001
+_SIGNS, _EXPONENTS = 0x8000 * _BOTH, 0x7F80 * _BOTH
+_STEP_BYTES = 2048
+
+
+@functools.cache
+def line_decoder(variant: Variant, careful: bool) -> Callable[[Int, Int, Int], tuple]:
+    """`decode(slab, next_slab, thread)`: sixteen registers. Only FP8 multiplies take the second slab.
+
+    Unless `careful`, it takes one multiply a register, and is right only where the header's flag is clear.
+    """
+    if variant.fp8:
+        both_steps = collect(inline(lambda i, at: _load_four(at + i * _STEP_BYTES)), 2)
+        return inline(
+            lambda slab, other, thread: both_steps(slab + 16 * thread) + both_steps(other + 16 * thread)
+        )
+    codes = variant.codes
+    place = _nibble_placer(codes) if codes.element.bits == 4 else _byte_placer(codes, careful)
+    scale, words, first_scale = (
+        map_groups(_step_scaler(codes, careful), 4, 4),
+        codes.scale_words,
+        codes.code_bytes,
+    )
+    load_scales = load_words("shared", words) if words else inline(lambda address: (i32(0),))
+
+    @inline
+    def decode(slab: Int, _: Int, thread: Int) -> tuple:
+        return scale(place(slab, thread), load_scales(slab + first_scale + (thread & -4) * words))
+
+    return decode
+
+
+def _nibble_placer(codes: Codes) -> Callable[[Int, Int], tuple]:
+    unpack = map_groups(inline(lambda i, word, _: unpack_fragment(word[0])), 1, 4)
+    if codes.element.mantissa_bits < 3:
+        return inline(lambda slab, thread: unpack(_load_four(slab + 16 * thread), 0))
+    # One bit lower, an integer lies in the subnormals and the first binade, which share a step.
+    lower = map_values(inline(lambda pair, _: i32(pair - ((pair & 0x01C0 * _BOTH) >> 1))), 16)
+    return inline(lambda slab, thread: lower(unpack(_load_four(slab + 16 * thread), 0), 0))
+
+
+def _byte_placer(codes: Codes, careful: bool) -> Callable[[Int, Int], tuple]:
+    """Bytes lie four to a thread along K, where bfloat16 takes two: so a thread reads two others' words."""
+    shift, marks_specials = 7 - codes.element.mantissa_bits, careful and codes.element.has_nan
+    magnitudes, headroom = (0x7F << shift) * _BOTH, (0x8000 - (codes.element.max_code + 1 << shift)) * _BOTH
+
+    @inline
+    def placed(word: Int, selector: Int) -> Int:
+        pair = i32((permute_bytes(word, selector) << shift) & (_SIGNS | magnitudes))
+        if marks_specials:  # a code above the largest carries into the sign bit, and gets a full exponent
+            return i32(pair | ((((pair & magnitudes) + headroom) & _SIGNS) >> 15) * 0x7F80)
+        return pair
+
+    place_all = map_values(placed, 16)
+
+    @inline
+    def two_steps(i: Int, near: Int) -> tuple:
+        low, high = _load_four(near + i * _STEP_BYTES), _load_four(near + i * _STEP_BYTES + 32)
+        return low[:2] + high[:2] + low[2:] + high[2:]
+
+    load_all = collect(two_steps, 2)
+
+    @inline
+    def place(slab: Int, thread: Int) -> tuple:
+        # The selector extends each of two bytes to 16 bits with its sign.
+        return place_all(
+            load_all(slab + 16 * (thread & -4 | (thread & 3) >> 1)), 0x9180 + 0x2222 * (thread & 1)
+        )
+
+    return place
+
+
+def _step_scaler(codes: Codes, careful: bool) -> Callable[[Int, tuple, Any], tuple]:
+    """`scale(step, fragment, scale_words)`. A word holds both channels' scales for two blocks."""
+    steps_per_block, placement, has_scales = (
+        max(codes.block // 16, 1),
+        codes.placement,
+        codes.scale is not None,
+    )
+    is_e4m3, may_be_large = codes.scale == E4M3, careful and has_scales and codes.scale != E4M3
+    constant = (127 + min(placement, 127) << 7) * _BOTH
+
+    @inline
+    def times(fragment: Any, first: Int, second: Int, half: Int) -> tuple:
+        a, b, c, d = fragment
+        if half:
+            return (
+                _times_high(a, first),
+                _times_high(b, second),
+                _times_high(c, first),
+                _times_high(d, second),
+            )
+        return _times_low(a, first), _times_low(b, second), _times_low(c, first), _times_low(d, second)
+
+    @inline
+    def two_factors(stored: Int) -> tuple[Int, Int]:
+        large = stored < placement
+        return i32(select(large, 254, stored) << 7), i32(select(large, stored + 128, 127) << 7)
+
+    @inline
+    def scale(step: Int, fragment: Any, words: Any) -> tuple:
+        if not has_scales:
+            return times(fragment, constant, constant, 0)
+        word, half = words[step // steps_per_block // 2], step // steps_per_block % 2
+        if may_be_large:
+            first, second = (
+                two_factors((word >> 16 * half) & 0xFF),
+                two_factors((word >> 16 * half + 8) & 0xFF),
+            )
+            return times(times(fragment, first[0], second[0], 0), first[1], second[1], 0)
+        if is_e4m3:
+            mask, top = 0x0FF0 * _BOTH, E4M3_TOP_BITS * _BOTH
+            return times(fragment, i32((word << 4) & mask | top), i32((word >> 4) & mask | top), half)
+        return times(fragment, i32((word << 7) & _EXPONENTS), i32((word >> 1) & _EXPONENTS), half)
+
+    return scale

@@ -1,0 +1,122 @@
+"""The parameters that every tensor-core kernel takes, and the host's side of them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
+from numbafp4.arithmetic.primitives import Int
+from numbafp4.kernels import convert
+from numbafp4.kernels.product import Product
+from numbafp4.kernels.slabs import SLAB_K
+from numbafp4.kernels.tensor.epilogue import BIAS_DTYPES, OUT_DTYPES, Output
+from numbafp4.kernels.tensor.scaling import Factors
+from numbafp4.kernels.tensor.schedule import Groups, item_code
+from numbafp4.kernels.tensor.variant import Variant
+from numbafp4.runtime.kernel import ADDRESS, INT32
+from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.views import DeviceArray
+
+_X_ALIGNMENT = 16
+
+PARAMETERS = (*[ADDRESS] * 5, *[INT32] * 13)
+
+
+class Problem(NamedTuple):
+    weights: Int
+    strips: Int
+    slabs: Int  # that are stored along K
+    lines: Int
+    groups: Groups
+    factors: Factors
+    output: Output
+
+
+class Rows(NamedTuple):
+    """`x` as kernels can copy it: `size` bytes of each row, `pitch` bytes apart, all aligned."""
+
+    array: DeviceArray
+    size: int
+    pitch: int
+
+
+def entry_point(body: Callable[[Problem, Int, Int, Int], None]) -> Callable[..., None]:
+    """The kernel function for `body(problem, a, b, c)`, whose first three parameters are the family's own."""
+
+    def grouped_gemm(
+        a: Int,
+        b: Int,
+        c: Int,
+        weights: Int,
+        groups: Int,
+        bias: Int,
+        out: Int,
+        x_factors: Int,
+        group_item: Int,
+        has_counts: Int,
+        bias_dtype: Int,
+        bias_pitch: Int,
+        rows: Int,
+        experts: Int,
+        n: Int,
+        strips: Int,
+        slabs: Int,
+        lines: Int,
+        slab_bytes: Int,
+        w_spans: Int,
+        x_step: Int,
+    ) -> None:
+        factors = Factors(weights, experts * slabs * slab_bytes, strips, w_spans, x_factors, x_step)
+        described, output = (
+            Groups(groups, group_item, has_counts, experts, rows),
+            Output(out, n, bias, bias_dtype, bias_pitch),
+        )
+        body(Problem(weights, strips, slabs, lines, described, factors, output), a, b, c)
+
+    return grouped_gemm
+
+
+def run(queue: Queue, product: Product, launch: Callable[[Variant, Rows, tuple[Any, ...]], None]) -> None:
+    """Convert what the kernels cannot read or write, around `launch(variant, x, arguments)`."""
+    x, weights, layout, groups, bias, out, rows, n, k, gated = product
+    if bias is not None and bias.dtype not in BIAS_DTYPES:
+        bias = convert.contiguous(queue, bias, FLOAT32)
+    sums = out if out.dtype in OUT_DTYPES else queue.temporary(out.shape, FLOAT32)
+    if sums is not out:
+        convert.copy(queue, out, sums)  # rows that no expert has must come back unchanged
+    paired = gated or sums.dtype.itemsize == 4 or (n % 2 == 0 and sums.pointer % 4 == 0)
+    x_varies = x.factors is not None and x.factors.shape[0] > 1
+    variant = Variant(
+        layout.codes,
+        sums.dtype,
+        paired,
+        gated,
+        x.element,
+        x.factors is not None,
+        x_varies or layout.spans > 1,
+    )
+    arguments = (
+        *(weights, groups, bias, sums, x.factors),
+        *(groups and item_code(groups.dtype), product.has_counts),
+        *(bias and BIAS_DTYPES.index(bias.dtype), product.bias_pitch),
+        *(rows, layout.experts, n, layout.strips, layout.slabs, -(-k // (SLAB_K * variant.slabs_per_line))),
+        *(layout.codes.slab_bytes, layout.spans, x.factors.shape[1] if x.factors and x_varies else 0),
+    )
+    launch(variant, _aligned_rows(queue, x.values, x.element is not None, rows, k), arguments)
+    if sums is not out:
+        convert.copy(queue, sums, out)
+
+
+def _aligned_rows(queue: Queue, x: DeviceArray, is_fp8: bool, rows: int, k: int) -> Rows:
+    """Their size is even, since the copy engine is told of 16-bit items."""
+    dtype = x.dtype if is_fp8 else BFLOAT16
+    size = k * dtype.itemsize
+    if x.dtype == dtype and size % 2 == 0:
+        pitch, step = (size, dtype.itemsize) if x.strides is None else x.strides if x.ndim == 2 else (0, 0)
+        if step == dtype.itemsize and pitch >= size and not (x.pointer | pitch) % _X_ALIGNMENT:
+            return Rows(x, size, pitch)
+    pitch = size + -size % _X_ALIGNMENT
+    padded = queue.temporary((rows, pitch // dtype.itemsize), dtype)
+    if size % 2:
+        queue.zero(padded)
+    convert.copy(queue, x, padded)
+    return Rows(padded, size + size % 2, pitch)

@@ -1,0 +1,45 @@
+"""What a tensor-core kernel is specialised for, besides its tile."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numbafp4.formats import ElementFormat
+from numbafp4.kernels.slabs import Codes
+
+LINE_BYTES = 128
+# Of K under a float32 scale, unless it covers all of K.
+FACTOR_SPAN = 128
+
+
+class Variant(NamedTuple):
+    codes: Codes
+    out_dtype: np.dtype
+    paired: bool = True  # two channels of 16 bits share an aligned word
+    gated: bool = False
+    fp8: ElementFormat | None = None  # of `x`, if both operands are multiplied as FP8
+    has_token_factors: bool = False
+    factors_vary: bool = False  # along K, for either operand
+
+    @property
+    def slabs_per_line(self) -> int:
+        return 2 if self.fp8 else 1
+
+    @property
+    def line_bytes(self) -> int:
+        """Of one strip's weights."""
+        return self.slabs_per_line * self.codes.slab_bytes
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each line's sums are added to float32 totals. FP8 multiplies keep only about 14 bits."""
+        return self.factors_vary or self.fp8 is not None
+
+    @property
+    def has_careful_loop(self) -> bool:
+        return self.codes.may_be_unusual and not self.fp8
+
+    @property
+    def operand_types(self) -> tuple[str, str]:
+        """Of the weights and of `x`, as PTX spells them."""
+        return (self.codes.element.name, self.fp8.name) if self.fp8 else ("bf16", "bf16")

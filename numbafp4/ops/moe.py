@@ -1,0 +1,117 @@
+"""A whole mixture-of-experts layer."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from numbafp4.arithmetic.activations import ACTIVATIONS
+from numbafp4.cpu import moe as cpu_moe
+from numbafp4.ops.backends import kernels
+from numbafp4.ops.checks import numbers
+from numbafp4.ops.placement import product_dtypes, product_site
+from numbafp4.ops.weights import Projection
+from numbafp4.quantized import PreparedWeights, QuantizedArray
+from numbafp4.runtime.site import Operand
+
+
+def moe(
+    x: Any,
+    gate_up: QuantizedArray | PreparedWeights,
+    down: QuantizedArray | PreparedWeights,
+    expert_ids: Any,
+    expert_weights: Any,
+    *,
+    activation: str,
+    gate_up_bias: Any = None,
+    down_bias: Any = None,
+    dtype: Any = None,
+    compute_dtype: Any = ml_dtypes.bfloat16,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Send each token through its experts, and add up their weighted outputs.
+
+    `x` and the activation are rounded to `compute_dtype`, and a GPU holds the second product in it too.
+    With bfloat16 that costs a relative error of a few times 1e-3. All else is float32, and the last sum
+    is in the order of `expert_ids`. Every run gives the same bits.
+
+    Args:
+        x: Tokens, `[..., K]`.
+        gate_up: The first weights, `[E, 2 * I, K]`.
+        down: The second weights, `[E, N, I]`.
+        expert_ids: Each token's experts, `[..., top_k]`. An id of -1 is skipped, whatever its weight. Ids on
+            a GPU cannot be checked without waiting for it, so there every id out of range is skipped.
+        expert_weights: The weight of each of those experts, in the same shape.
+        activation: `"swiglu"` is `silu(gate) * up`, with the gates in the first half of `gate_up`'s outputs.
+            `"gpt-oss"` has the gates in the even outputs, limits them to 7 and `up` to +-7, and is
+            `gate * sigmoid(1.702 * gate) * (up + 1)`.
+        gate_up_bias: `[E, 2 * I]`, or one row for all experts.
+        down_bias: `[E, N]`, or one row for all experts. It is weighted with the rest of its expert's output.
+
+    The other arguments are those of `linear`.
+
+    Returns:
+        `[..., N]`, where `x` was and as the same kind of array.
+    """
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
+    tokens, ids, shares = (
+        numbers(x, "x"),
+        numbers(expert_ids, "expert_ids"),
+        numbers(expert_weights, "expert_weights"),
+    )
+    first = Projection(gate_up, "gate_up", gate_up_bias, "gate_up_bias")
+    second = Projection(down, "down", down_bias, "down_bias")
+    _check_shapes(tokens, first, second, ids, shares)
+    dtype, compute_dtype = product_dtypes(tokens, dtype, compute_dtype)
+
+    with product_site([tokens], [first, second], [ids, shares], ids.view.size, device, stream) as site:
+        result = site.result((*tokens.view.shape[:-1], second.shape[1]), dtype, out)
+        if ids.device is None or not site.on_gpu:
+            _check_ids(site.on_host(ids.view), first.shape[0])
+        layers = (first.at(site), second.at(site))
+        arrays = [site.fetch(operand.view) for operand in (tokens, ids, shares)]
+        if site.on_gpu:
+            kernels("moe").run_layer(site.queue, *arrays, *layers, activation, result.view, compute_dtype)
+        else:
+            count = math.prod(tokens.view.shape[:-1])
+            flat_x, flat_ids, flat_shares, flat_out = (
+                a.reshape(count, a.shape[-1]) for a in (*arrays, result.view)
+            )
+            cpu_moe.run_layer(flat_x, flat_ids, flat_shares, *layers, activation, flat_out, compute_dtype)
+        return result.deliver()
+
+
+def _check_shapes(x: Operand, first: Projection, second: Projection, ids: Operand, shares: Operand) -> None:
+    shapes = f"gate_up has shape {first.shape} and down has shape {second.shape}"
+    if (
+        len(first.shape) != 3
+        or len(second.shape) != 3
+        or first.shape[:2] != (second.shape[0], 2 * second.shape[2])
+    ):
+        raise ValueError(f"{shapes}, but they must be [E, 2 * I, K] and [E, N, I]")
+    if x.view.shape[-1:] != first.shape[2:]:
+        raise ValueError(
+            f"x has shape {x.view.shape}, but gate_up has shape {first.shape}: their last sizes must agree"
+        )
+    if ids.view.ndim != x.view.ndim or ids.view.shape[:-1] != x.view.shape[:-1]:
+        raise ValueError(
+            f"expert_ids has shape {ids.view.shape}, but x of shape {x.view.shape} needs [..., top_k]"
+        )
+    if ids.view.dtype.kind not in "iu" and ids.view.size:
+        raise TypeError(f"expert_ids has dtype {ids.view.dtype}, but it must hold integers")
+    if shares.view.shape != ids.view.shape:
+        raise ValueError(
+            f"expert_weights has shape {shares.view.shape}, but expert_ids has shape {ids.view.shape}"
+        )
+
+
+def _check_ids(ids: np.ndarray, experts: int) -> None:
+    for extreme in (ids.min(), ids.max()) if ids.size else ():
+        if not -1 <= int(extreme) < experts:
+            raise ValueError(
+                f"expert_ids holds {extreme}, but the ids are 0 to {experts - 1}, and -1 for none"
+            )

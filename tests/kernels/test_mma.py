@@ -1,0 +1,73 @@
+"""The `mma.sync` family's own source on instruction models, with the decoders that Hopper shares."""
+
+import numpy as np
+import pytest
+
+import numbafp4 as nf
+import numbafp4_reference as reference
+from numbafp4.kernels import gemm
+from numbafp4.kernels.mma.tile import TILES
+from tests.machine import modelled
+from tests.support import (
+    BFLOAT16,
+    BLOCK_FORMATS,
+    assert_exact_product,
+    every_weight,
+    exact_operand,
+    small_integers,
+)
+
+
+def on_models(architecture, tile, x, q, counts, **options):
+    with modelled(architecture, allows_portable=True) as queue, gemm.forced(tile):
+        y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
+    assert any(name.startswith("mma gemm") for name in queue.launched)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("tile", "counts", "n", "k"),
+    [
+        (TILES[0], [17, 0, 2, 1, 1], 5, 40),
+        (TILES[0], [3], 66, 700),
+        (TILES[1], [20], 70, 100),
+        (TILES[2], [35], 9, 330),
+        (TILES[3], [2], 131, 9),
+    ],
+)
+def test_every_tile(rng, tile, counts, n, k):
+    q, x = exact_operand(rng, (len(counts), n, k), "mxfp4"), small_integers(rng, (sum(counts), k))
+    bias = small_integers(rng, (len(counts), n))
+    assert_exact_product(on_models("sm_86", tile, x, q, counts, bias=bias), x, q, counts, bias)
+
+
+@pytest.mark.parametrize(
+    ("format", "block"), [*[(name, None) for name in BLOCK_FORMATS], ("fp8", (2, 128)), ("mxfp8", 16)]
+)
+def test_every_format(rng, format, block):
+    k = 140 if format == "fp8" else 64
+    q, x = exact_operand(rng, (2, 5, k), format, block), small_integers(rng, (3, k))
+    assert_exact_product(on_models("sm_80", TILES[0], x, q, [0, 3], dtype=np.float32), x, q, [0, 3])
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4_e0m3", "mxfp4_e0m3", "mxfp8_e5m2", "fp8"])
+@pytest.mark.parametrize("unusual", [False, True])
+def test_a_sample_of_all_codes_and_scales(format, unusual):
+    whole = every_weight(format, unusual)
+    q = whole[:: -(-len(whole) // 128) | 1]
+    y = on_models("sm_80", TILES[1], np.ones((1, 1), BFLOAT16), nf.stack([q]), [1], dtype=np.float32)
+    np.testing.assert_array_equal(y, reference.dequantize(q).T)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "weights", "activations"),
+    [
+        ("sm_89", ("fp8", (2, 128)), ("fp8_e5m2", 128)),
+        ("sm_89", ("fp8_e5m2", "row"), ("fp8", "row")),
+        ("sm_80", ("fp8",), ("fp8", 128)),
+        ("sm_120a", ("nvfp4",), ("nvfp4",)),
+    ],
+)
+def test_quantised_activations(rng, architecture, weights, activations):
+    q, x = exact_operand(rng, (1, 3, 161), *weights), exact_operand(rng, (18, 161), *activations)
+    assert_exact_product(on_models(architecture, TILES[1], x, q, [18]), x, q, [18])

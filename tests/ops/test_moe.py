@@ -1,0 +1,147 @@
+"""The expert layer, on every backend."""
+
+import numpy as np
+import pytest
+
+import numbafp4 as nf
+import numbafp4_reference as reference
+from numbafp4.compat import SIMULATED
+from tests.support import BFLOAT16, DATA, on_gpu, on_host
+
+ACTIVATIONS = ["gpt-oss", "swiglu"]
+
+
+def make_layer(rng, tokens=3 if SIMULATED else 50, top_k=2, format="mxfp4", hadamard=False, experts=3):
+    """Positional arguments and biases. Some gates pass the limit of 7."""
+    k, width, n = (16, 16, 5) if SIMULATED else (96, 80, 1100)
+    gate_up, down = (
+        nf.quantize(rng.standard_normal((experts, *shape)) * 4 / shape[1] ** 0.5, format, hadamard=hadamard)
+        for shape in ((2 * width, k), (n, width))
+    )
+    x, ids = rng.standard_normal((tokens, k), np.float32), rng.integers(-1, experts, (tokens, top_k))
+    biases = {
+        "gate_up_bias": rng.standard_normal((experts, 2 * width)),
+        "down_bias": rng.standard_normal((experts, n)),
+    }
+    return [x, gate_up, down, ids, rng.random(ids.shape, np.float32)], biases
+
+
+def expected_of(arguments, **options):
+    x, gate_up, down, ids, shares = arguments
+    return reference.moe(x, reference.dequantize(gate_up), reference.dequantize(down), ids, shares, **options)
+
+
+def assert_near(actual, expected, tolerance=2**-6):
+    """Each token against its own size, since an activation may round to either of two neighbours."""
+    assert actual.shape == expected.shape
+    assert (
+        np.abs(actual - expected) <= tolerance * np.abs(expected).max(axis=-1, keepdims=True, initial=0)
+    ).all()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("compute_dtype", "tolerance"), [(BFLOAT16, 2**-7), (np.float32, 1e-5)])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_against_the_reference(backend, rng, activation, compute_dtype, tolerance, format):
+    arguments, biases = make_layer(rng, format=format)
+    options = {"activation": activation, "compute_dtype": compute_dtype, **biases}
+    assert_near(nf.moe(*arguments, **options, device=backend), expected_of(arguments, **options), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k"),
+    [(1, 1), (0, 2), (2, 0), (3, 7)] if SIMULATED else [(1, 1), (0, 2), (2, 0), (64, 8), (171, 3), (300, 7)],
+)
+def test_any_number_of_tokens_and_choices(device, rng, tokens, top_k):
+    arguments, _ = make_layer(rng, tokens, top_k, experts=3 if SIMULATED else 40)
+    y = nf.moe(*arguments, activation="gpt-oss", device=device)
+    assert_near(y, expected_of(arguments, activation="gpt-oss"))
+    assert SIMULATED or y.tobytes() == nf.moe(*arguments, activation="gpt-oss", device=device).tobytes()
+
+
+def test_hadamard_weights(device, rng):
+    arguments, _ = make_layer(rng, hadamard=True)
+    expected = expected_of(arguments, activation="gpt-oss", compute_dtype=np.float32)
+    assert_near(nf.moe(*arguments, activation="gpt-oss", device=device), expected, 2**-5)
+
+
+def test_what_transformers_gives_for_gpt_oss(fast_device):
+    layer = np.load(DATA / "gpt-oss-layer.npz")
+    gate_up, down = (
+        nf.QuantizedArray("mxfp4", blocks.reshape(*blocks.shape[:2], -1), layer[f"{name}_scales"])
+        for name in ("gate_up_proj", "down_proj")
+        for blocks in [layer[f"{name}_blocks"]]
+    )
+    logits = layer["x"] @ layer["router_weight"].T + layer["router_bias"]
+    ids = np.argsort(-logits, axis=1)[:, :4]
+    shares = np.exp(np.take_along_axis(logits, ids, axis=1))
+    arguments = (layer["x"], gate_up, down, ids, shares / shares.sum(axis=1, keepdims=True))
+    options = {
+        "activation": "gpt-oss",
+        "gate_up_bias": layer["gate_up_proj_bias"],
+        "down_bias": layer["down_proj_bias"],
+    }
+    assert_near(nf.moe(*arguments, **options, device=fast_device), layer["y"])
+    assert_near(nf.moe(*arguments, **options, compute_dtype=np.float32, device=fast_device), layer["y"], 1e-5)
+    assert_near(expected_of(arguments, **options, compute_dtype=np.float32), layer["y"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("activation", "exact", "rounded"), [("gpt-oss", 55.9996, 56), ("swiglu", 99.995, 100)]
+)
+def test_gate_and_up_both_10(backend, activation, exact, rounded):
+    weights = [nf.quantize(np.ones(shape), "mxfp4") for shape in ((1, 2, 1), (1, 1, 1))]
+    arguments, options = ([10.0], *weights, [0], [1]), {"activation": activation, "device": backend}
+    assert nf.moe(*arguments, **options).tolist() == [rounded]
+    assert nf.moe(*arguments, **options, compute_dtype=np.float32).tolist() == [
+        pytest.approx(exact, rel=1e-5)
+    ]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_nan_stays_in_its_token_and_skipped_slots_count_for_nothing(backend, rng, activation):
+    arguments, _ = make_layer(rng, tokens=3)
+    x, _, _, ids, shares = arguments
+    ids[:], x[1:, 3], shares[0, 1] = [[0, -1], [0, 1], [-1, -1]], np.nan, np.nan
+    y = nf.moe(*arguments, activation=activation, device=backend)
+    assert_near(y[:1], expected_of(arguments, activation=activation)[:1])
+    assert np.isnan(y[1]).all()
+    assert not y[2].any()
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i4", "u8"])
+def test_device_ids_out_of_range_are_skipped(cuda, rng, dtype):
+    arguments, _ = make_layer(rng, tokens=5 if SIMULATED else 300)
+    x, gate_up, down, ids, shares = arguments
+    wrong = np.where(ids < 0, rng.choice([-100, 3, 127], ids.shape), ids).astype(dtype)
+    y = nf.moe(
+        on_gpu(x[None]),
+        gate_up.to(cuda),
+        nf.prepare(down, device=cuda),
+        on_gpu(wrong[None]),
+        shares[None],
+        activation="swiglu",
+    )
+    assert_near(on_host(y)[0], expected_of(arguments, activation="swiglu"))
+
+
+def test_cpu_batches_give_the_same_bits(rng, monkeypatch):
+    arguments, _ = make_layer(rng)
+    whole = nf.moe(*arguments, activation="swiglu")
+    monkeypatch.setattr("numbafp4.cpu.moe._BATCH_BYTES", 100_000)
+    assert nf.moe(*arguments, activation="swiglu").tobytes() == whole.tobytes()
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_on_new_routing(rng):
+    torch = pytest.importorskip("torch")
+    arguments, _ = make_layer(rng, tokens=400)
+    x, ids, shares = (torch.from_numpy(arguments[i]).cuda() for i in (0, 3, 4))
+    weights, stale = [nf.prepare(q, device="cuda") for q in arguments[1:3]], torch.zeros_like(ids)
+    nf.moe(x, *weights, stale, shares, activation="gpt-oss")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = nf.moe(x, *weights, stale, shares, activation="gpt-oss")
+    stale.copy_(ids)
+    graph.replay()
+    assert_near(on_host(y), expected_of(arguments, activation="gpt-oss"))
