@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.kernels import repack, tokens
 from numbafp4.kernels.convert import contiguous
@@ -17,7 +18,7 @@ from numbafp4.kernels.mma.tile import MmaTile
 from numbafp4.kernels.portable import gemm as portable
 from numbafp4.kernels.portable.gemm import PortableTile
 from numbafp4.kernels.product import Product, Tokens
-from numbafp4.kernels.slabs import layout_of
+from numbafp4.kernels.slabs import QUARTER, layout_of
 from numbafp4.operands import Packed, Weights
 from numbafp4.ptx.architectures import ARCHITECTURES, FROM_ADA, HOPPER
 from numbafp4.runtime import replay
@@ -55,6 +56,12 @@ def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute_dtype
     return family_for(gpu, compute_dtype) if is_usual else portable
 
 
+def can_fuse(gpu: GPU, x: DeviceArray, weights: Weights, compute_dtype: np.dtype, activation: str) -> bool:
+    """Whether the product's epilogue can apply the activation. Halves of N must not share a quarter."""
+    has_partners = activation == GPT_OSS or weights.blocking.shape[1] % (2 * QUARTER) == 0
+    return has_partners and family_of(gpu, x, weights, compute_dtype) is not portable
+
+
 def multiply(
     queue: Queue,
     x: DeviceArray | Packed,
@@ -62,16 +69,16 @@ def multiply(
     groups: View | None,
     out: DeviceArray,
     compute_dtype: np.dtype,
-    gated: bool = False,
+    activation: str | None = None,
 ) -> None:
-    """Weights and groups on the host are copied to the GPU. Only the tensor-core families can be `gated`."""
+    """Weights and groups on the host are copied to the GPU. An `activation` must be one that `can_fuse`."""
     if not out.nbytes:
         return
-    blocking, slabs, bias = weights
+    blocking, stored, bias = weights
     layout, (_, n, k) = layout_of(blocking), blocking.shape
-    if isinstance(slabs, Packed):
-        slabs, packed = queue.temporary((layout.nbytes,), np.uint8), slabs
-        repack.repack(queue, packed, slabs)
+    slabs = queue.temporary((layout.nbytes,), np.uint8) if isinstance(stored, Packed) else stored
+    if isinstance(stored, Packed):
+        repack.repack(queue, stored, slabs)
     family = family_of(queue.gpu, x, weights, compute_dtype)
     if not isinstance(x, Packed):
         values = tokens.rotated(queue, x) if blocking.hadamard else x
@@ -82,9 +89,8 @@ def multiply(
     else:
         as_fp8 = queue.gpu.architecture in FROM_ADA and tokens.are_fp8(x, layout)
         operand = tokens.unrounded(queue, x, as_fp8)
-    groups, bias = (
-        None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, bias)
-    )
-    product = Product(operand, slabs, layout, groups, bias, out, out.size // out.shape[-1], n, k, gated)
+    resident = [None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, bias)]
+    rows = out.size // out.shape[-1]
+    product = Product(operand, slabs, layout, resident[0], resident[1], out, rows, n, k, activation)
     chosen, tile = _forced.get()
     family.multiply_grouped(queue, product, tile if family is chosen else None)

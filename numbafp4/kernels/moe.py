@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.kernels import gemm
 from numbafp4.kernels.convert import contiguous
-from numbafp4.kernels.portable import gemm as portable
 from numbafp4.kernels.portable import mixing, routing
 from numbafp4.operands import Weights
 from numbafp4.runtime.queue import Queue
@@ -32,19 +30,18 @@ def run_layer(
     x_dtype, hidden_dtype = (
         FLOAT32 if layer.blocking.hadamard else compute_dtype for layer in (first, second)
     )
-    tokens, offsets, places = routing.sort_by_expert(
-        queue, contiguous(queue, x, x_dtype), contiguous(queue, ids), experts
+    # Allocated first: in a graph, an allocation between two kernels keeps them from overlapping.
+    activated, outputs = (
+        queue.temporary((rows, width), hidden_dtype),
+        queue.temporary((rows, n), compute_dtype),
     )
-
-    activated = queue.temporary((rows, width), hidden_dtype)
-    # An epilogue has a gate and its `up` together only where they are neighbours.
-    if activation == GPT_OSS and gemm.family_of(queue.gpu, tokens, first, compute_dtype) is not portable:
-        gemm.multiply(queue, tokens, first, offsets, activated, compute_dtype, gated=True)
+    x, ids = contiguous(queue, x, x_dtype), contiguous(queue, ids)
+    tokens, offsets, places = routing.sort_by_expert(queue, x, ids, experts)
+    if gemm.can_fuse(queue.gpu, tokens, first, compute_dtype, activation):
+        gemm.multiply(queue, tokens, first, offsets, activated, compute_dtype, activation)
     else:
         hidden = queue.temporary((rows, 2 * width), FLOAT32)
         gemm.multiply(queue, tokens, first, offsets, hidden, compute_dtype)
         mixing.activate(queue, hidden, activation, activated)
-
-    outputs = queue.temporary((rows, n), compute_dtype)
     gemm.multiply(queue, activated, second, offsets, outputs, compute_dtype)
     mixing.combine(queue, outputs, places, contiguous(queue, shares), out)

@@ -16,7 +16,7 @@ class Tokens(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`out[rows of e] = x[rows of e] @ weights[e].T + bias[e]`, then GPT-OSS's activation if `gated`."""
+    """`out[rows of e] = x[rows of e] @ weights[e].T + bias[e]`, then the `activation` if there is one."""
 
     x: Tokens
     weights: DeviceArray
@@ -27,7 +27,7 @@ class Product(NamedTuple):
     rows: int
     n: int
     k: int
-    gated: bool
+    activation: str | None
 
     @property
     def has_counts(self) -> bool:

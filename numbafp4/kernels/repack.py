@@ -17,6 +17,7 @@ from numbafp4.kernels.factors import fill_factors
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.slabs import (
     HEADER_BYTES,
+    QUARTER,
     SLAB_K,
     STRIP,
     Codes,
@@ -73,11 +74,8 @@ def _readers(codes: Codes) -> tuple[Callable[..., Int], Callable[..., Int]]:
 @functools.cache
 def repack_kernel(codes: Codes) -> Kernel:
     (scale_at, codes_at), store_scale = _readers(codes), scale_coder(codes)[0]
-    slab_words, code_words, scale_words = (
-        codes.slab_bytes // 4,
-        codes.code_bytes // 4,
-        max(codes.scale_words, 1),
-    )
+    quarter_words, code_words = codes.quarter_bytes // 4, codes.code_bytes // 4
+    slab_words, scale_words = 4 * quarter_words, max(codes.scale_words, 1)
     block, is_narrow = codes.block, codes.element.bits == 4
     small_from = codes.placement if codes.scale == E8M0 else 0
 
@@ -89,7 +87,7 @@ def repack_kernel(codes: Codes) -> Kernel:
             low = codes_at(source, first, near), codes_at(source, second, near)
             return pack_fragment(*low, codes_at(source, first, near + 8), codes_at(source, second, near + 8))
         return codes_at(
-            source, rows[index % 2], start + index // 512 * 32 + index % 4 // 2 * 16 + index // 4 % 4 * 4
+            source, rows[index % 2], start + index // 128 * 32 + index % 4 // 2 * 16 + index // 4 % 4 * 4
         )
 
     @inline
@@ -117,10 +115,11 @@ def repack_kernel(codes: Codes) -> Kernel:
         strips, source = (n + STRIP - 1) // STRIP, (data, scales, header, k, row_bytes, width)
         for position in range(cuda.grid(1), count, cuda.gridsize(1)):
             # Neighbouring slabs here go along K, where the rows that they read continue.
-            index, along = position % slab_words, position // slab_words % depth
+            in_slab, along = position % slab_words, position // slab_words % depth
+            quarter, index = divmod(in_slab, quarter_words)
             expert, strip = divmod(position // slab_words // depth, strips)
-            pair = index % 512 // 16 if index < code_words else (index - code_words) // scale_words
-            channel = strip * STRIP + 2 * pair
+            pair = index % 128 // 16 if index < code_words else (index - code_words) // scale_words
+            channel = strip * STRIP + quarter * QUARTER + 2 * pair
             rows = (
                 expert * n + channel if channel < n else -1,
                 expert * n + channel + 1 if channel + 1 < n else -1,
@@ -129,7 +128,7 @@ def repack_kernel(codes: Codes) -> Kernel:
                 word = code_word(source, rows, along * SLAB_K, index)
             else:
                 word = scale_word(source, rows, along * SLAB_K, (index - code_words) % scale_words)
-            words[((expert * depth + along) * strips + strip) * slab_words + index] = word
+            words[((expert * depth + along) * strips + strip) * slab_words + in_slab] = word
 
     arrays = [pointer_to(dtype) for dtype in (np.uint8, np.uint8, np.int32, np.int32)]
     return Kernel(f"repack {codes}", repack_words, (*arrays, *[INT64] * 6), THREADS)

@@ -4,8 +4,8 @@ A buffer is a header, then slabs of 64 channels x 64 of K, and then float32 *fac
 Slabs are ordered by expert, then along K, then along N. A *strip* is the 64 channels of a slab, so any run
 of strips at one K is a single copy. Factors are `[E, spans of K, channels]`, and multiply sums.
 
-A slab holds codes and then one-byte scales, in the order of the tensor cores' A operand. Thread `t` of 128
-has channels `2 * (t // 4)` and the next, and four registers for each step of a multiply:
+A slab is four *quarters*, each a warp's 16 channels: their codes and then their one-byte scales, in the order
+of the tensor cores' A operand. Lane `t` has channels `2 * (t // 4)` and the next, and four registers a step:
 
     register   0        1            2        3
     channel    first    second       first    second
@@ -40,6 +40,7 @@ from numbafp4.compat import inline
 from numbafp4.formats import E4M3, E8M0, ElementFormat
 
 STRIP = 64
+QUARTER = 16
 SLAB_K = 64
 # Its first word is 1 if any scale is large or any code is not finite, so that kernels need not ask of each.
 HEADER_BYTES = 128
@@ -65,7 +66,8 @@ class Codes(NamedTuple):
 
     @property
     def code_bytes(self) -> int:
-        return STRIP * SLAB_K // (2 if self.element.bits == 4 else 1)
+        """Of a quarter."""
+        return QUARTER * SLAB_K // (2 if self.element.bits == 4 else 1)
 
     @property
     def scale_words(self) -> int:
@@ -73,8 +75,12 @@ class Codes(NamedTuple):
         return SLAB_K // self.block // 2 if self.scale else 0
 
     @property
+    def quarter_bytes(self) -> int:
+        return self.code_bytes + 32 * self.scale_words
+
+    @property
     def slab_bytes(self) -> int:
-        return self.code_bytes + 128 * self.scale_words
+        return 4 * self.quarter_bytes
 
     @property
     def placement(self) -> int:
@@ -206,35 +212,29 @@ def _rotated_right(word: Int, distance: int) -> Int:
 @functools.cache
 def weight_reader(codes: Codes) -> Callable[..., Float]:
     """`read(words, slab, channel, column)`: one weight of the slab at that word, before its factor."""
-    bits, block, scale_words, first_scale = (
-        codes.element.bits,
-        codes.block,
-        codes.scale_words,
-        codes.code_bytes // 4,
-    )
-    decode, load_scale, per_shortfall = (
-        decoder(codes.element),
-        scale_coder(codes)[1],
-        np.float32(1 / codes.shortfall),
-    )
+    bits, block, scale_words = codes.element.bits, codes.block, codes.scale_words
+    first_scale, quarter_words = codes.code_bytes // 4, codes.quarter_bytes // 4
+    decode, load_scale = decoder(codes.element), scale_coder(codes)[1]
+    per_shortfall = np.float32(1 / codes.shortfall)
 
     @inline
-    def code_at(words: Int, slab: int, channel: int, column: int) -> Int:
+    def code_at(words: Int, quarter: int, channel: int, column: int) -> Int:
         if bits == 4:
-            word = i32(words[slab + (channel // 2 * 4 + column % 8 // 2) * 4 + column // 16])
+            word = i32(words[quarter + (channel // 2 * 4 + column % 8 // 2) * 4 + column // 16])
             placed = unpack_fragment(word)[column % 16 // 8 * 2 + channel % 2] >> 16 * (column % 2)
             return i32((placed >> 12) & 8 | (placed >> 6) & 7)
-        thread = column // 32 * 128 + channel // 2 * 4 + column % 16 // 4
-        byte = i32(words[slab + thread * 4 + column % 32 // 16 * 2 + channel % 2]) >> 8 * (column % 4)
+        lane = column // 32 * 32 + channel // 2 * 4 + column % 16 // 4
+        byte = i32(words[quarter + lane * 4 + column % 32 // 16 * 2 + channel % 2]) >> 8 * (column % 4)
         return i32((byte & 0x80) >> 8 - bits | byte & 0x7F)
 
     @inline
     def read(words: Int, slab: int, channel: int, column: int) -> Float:
-        value = decode(code_at(words, slab, channel, column))
+        quarter, within = slab + channel // QUARTER * quarter_words, channel % QUARTER
+        value = decode(code_at(words, quarter, within, column))
         if not scale_words:
             return value * per_shortfall
         byte = column // block * 2 + channel % 2
-        stored = i32(words[slab + first_scale + channel // 2 * scale_words + byte // 4]) >> 8 * (byte % 4)
+        stored = i32(words[quarter + first_scale + within // 2 * scale_words + byte // 4]) >> 8 * (byte % 4)
         return value * load_scale(stored & 0xFF)
 
     return read

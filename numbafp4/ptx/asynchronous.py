@@ -1,4 +1,4 @@
-"""Hopper's transaction barriers, bulk copies (TMA), register handover and dependent launch."""
+"""Hopper's transaction barriers, bulk copies (TMA), clusters, register handover and dependent launch."""
 
 import functools
 from collections.abc import Callable
@@ -83,6 +83,48 @@ def copy_bytes(target: Int, source: Int, size: Int, barrier: Int, policy: Int) -
 )
 def copy_box(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) -> None:
     """Copy one box of a matrix; what lies outside the matrix arrives as zeros."""
+    no_model()
+
+
+@instruction(
+    f"{{ .reg .b16 blocks; mov.b16 blocks, 3; cp.async.bulk.tensor.2d.{_COMPLETES_ON_BARRIER}"
+    ".multicast::cluster [$0], [$1, {$2, $3}], [$4], blocks; }",
+    takes=(B32, B64, B32, B32, B32),
+    on=HOPPER,
+)
+def copy_box_to_pair(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) -> None:
+    """The same, to that place and that barrier in both blocks of a cluster, for one reading of L2."""
+    no_model()
+
+
+@instruction(
+    "{ .reg .pred p; .reg .b32 remote; setp.lt.s32 p, $1, 2; @p mapa.shared::cluster.u32 remote, $0, $1; "
+    "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }",
+    takes=(B32, B32),
+    on=FROM_HOPPER,
+)
+def barrier_arrive_in_pair(barrier: Int, block: Int) -> None:
+    """At that barrier in block 0 or 1 of the cluster. A higher number does nothing."""
+    no_model()
+
+
+@instruction(
+    "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
+    on=FROM_HOPPER,
+)
+def sync_cluster() -> None:
+    """Until every thread of the cluster is here, and can use the barriers that the others initialised."""
+    no_model()
+
+
+@instruction("cp.async.ca.shared.global [$0], [$1], 4;", takes=(B32, B64))
+def copy_word(target: Int, source: Int) -> None:
+    no_model()
+
+
+@instruction("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", takes=(B32,), on=FROM_HOPPER)
+def barrier_expect_words(barrier: Int) -> None:
+    """Hold the phase open until the words that this thread has started to copy have landed."""
     no_model()
 
 

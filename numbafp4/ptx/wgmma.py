@@ -39,13 +39,15 @@ def multiply(widths: range, types: tuple[str, str], fresh: bool) -> Callable[[tu
     lines = [f".reg .b32 low; .reg .b64 b<{steps}>;"]
     for step in range(steps):
         lines.append(f"add.s32 low, {descriptor}, {2 * step}; mov.b64 b{step}, {{low, {_SWIZZLED_ROWS}}};")
+    if fresh:  # false, but opaque: given a constant, ptxas puts a wait after every multiply
+        lines.append(".reg .pred never; setp.lt.s32 never, low, 0;")
     if len(widths) > 1:
         lines.append(f"T: .branchtargets {', '.join(f'N{n}' for n in widths)}; brx.idx.uni {choice}, T;")
     for n in widths:
         lines.append(f"N{n}: wgmma.fence.sync.aligned;")
         for step in range(steps):
             operands = f"{register_list(0, n // 2)}, {register_list(size + 4 * step, 4)}, b{step}"
-            shape, keeps = f"m64n{n}k{depth}.f32.{'.'.join(types)}", int(step > 0 or not fresh)
+            shape, keeps = f"m64n{n}k{depth}.f32.{'.'.join(types)}", "never" if fresh and step == 0 else 1
             lines.append(f"wgmma.mma_async.sync.aligned.{shape} {operands}, {keeps}, 1, 1{transposed};")
         lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")
     text = "\n".join(["{", *lines, "DONE: }"])
@@ -66,14 +68,3 @@ def pin(registers: Operand) -> Callable[[tuple], tuple]:
         return values
 
     return pinned
-
-
-@functools.cache
-def unset(registers: Operand) -> Callable[[], tuple]:
-    """`values = unset()` emits nothing: these are registers for a fresh multiply to fill."""
-
-    @instruction("", gives=registers)
-    def unset_registers() -> tuple:
-        no_model()
-
-    return unset_registers

@@ -55,3 +55,5 @@ class Kernel:
     takes_tensor_map: bool = False
     # Starts while the kernel before it drains, and so must call `wait_for_earlier_kernels`.
     overlaps: bool = False
+    # Neighbouring blocks that run together, and can reach each other's shared memory.
+    cluster: int = 1

@@ -78,6 +78,10 @@ def compile_kernel(kernel: Kernel, architecture: str) -> str:
     ptx = ptx.replace(mangled, ENTRY)
     if kernel.takes_tensor_map:
         ptx = ptx.replace(f".entry {ENTRY}(", f".entry {ENTRY}(\n\t{TENSOR_MAP_PARAMETER},")
+    if kernel.cluster > 1:
+        ptx = ptx.replace(
+            ".maxntid", f".explicitcluster\n.reqnctapercluster {kernel.cluster}, 1, 1\n.maxntid", 1
+        )
     if kernel.shared_bytes:
         ptx = ptx.replace(".address_size 64", f".address_size 64\n{SHARED_DECLARATION}", 1)
     return ptx

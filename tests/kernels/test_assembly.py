@@ -95,7 +95,8 @@ def codes_of(name, block=None):
 VARIANTS = [
     *[Variant(codes_of("mxfp4"), dtype, paired) for dtype in (BFLOAT16, FLOAT16) for paired in (True, False)],
     Variant(codes_of("mxfp4"), FLOAT32),
-    Variant(codes_of("nvfp4"), BFLOAT16, gated=True),
+    Variant(codes_of("nvfp4"), BFLOAT16, activation="gpt-oss"),
+    Variant(codes_of("mxfp4"), BFLOAT16, activation="swiglu"),
     Variant(codes_of("fp8"), BFLOAT16, fp8=nf.get_format("e5m2"), has_token_factors=True),
     Variant(codes_of("fp8"), BFLOAT16, fp8=nf.get_format("e4m3"), has_token_factors=True, factors_vary=True),
     Variant(codes_of("fp8"), BFLOAT16, factors_vary=True),
@@ -177,7 +178,6 @@ def test_the_portable_kernels_hold_no_inline_ptx(architecture):
         repack.repack_kernel(codes_of("nvfp4")),
         factors.factors_kernel(NVFP4, True, 1.0),
         routing.count_kernel(INT64),
-        routing.SUM_CHUNKS,
         routing.gather_kernel(INT64, np.dtype(np.uint64)),
         mixing.activate_kernel("swiglu", BFLOAT16),
         mixing.combine_kernel(BFLOAT16, FLOAT32, BFLOAT16),

@@ -1,6 +1,5 @@
 """Products with weights in every format, and with quantised activations."""
 
-
 import numpy as np
 import pytest
 

@@ -4,5 +4,5 @@ Each consumer warpgroup takes a strip, and a tile is only as wide as its expert 
 
     producer warp                 ring of stages               consumer warpgroups
     schedule: the next tile  -->  tile record             -->  mainloop: decode, then wgmma
-    pipeline: start copies   -->  activations and slabs   -->  epilogue: add bias and store
+    producer: start copies   -->  activations and slabs   -->  epilogue: add bias and store
 """

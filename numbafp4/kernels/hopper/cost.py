@@ -25,8 +25,8 @@ _MEMORY_RATE = 1800
 def choose_tile(
     variant: Variant, rows: int, experts: int, strips: int, lines: int, multiprocessors: int
 ) -> HopperTile:
-    # The last tile is for sums that take twice the registers.
-    tiles = filter(None, (fitted(tile, variant) for tile in (TILES if variant.promotes else TILES[:-1])))
+    # The last tiles are for sums that take twice the registers.
+    tiles = filter(None, (fitted(tile, variant) for tile in (TILES if variant.promotes else TILES[:-2])))
     return min(tiles, key=lambda tile: cycles(tile, rows, experts, strips, lines, multiprocessors))
 
 

@@ -9,12 +9,13 @@ from numbafp4.compat import import_cuda, inline
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.cost import choose_tile
 from numbafp4.kernels.hopper.mainloop import Role, idle_loop, mainloop
-from numbafp4.kernels.hopper.pipeline import Sources, first_position, ring_for
+from numbafp4.kernels.hopper.producer import producer
+from numbafp4.kernels.hopper.ring import first_position, ring_for
 from numbafp4.kernels.hopper.teams import gather_sums
-from numbafp4.kernels.hopper.tile import WORKING_REGISTERS, HopperTile, fitted, registers_needed
+from numbafp4.kernels.hopper.tile import PRODUCER_REGISTERS, HopperTile, fitted, registers_needed
 from numbafp4.kernels.product import Product
 from numbafp4.kernels.tensor import epilogue, shell
-from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
+from numbafp4.kernels.tensor.schedule import rounded_rows
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.ptx import asynchronous
 from numbafp4.ptx.memory import load_words
@@ -39,35 +40,28 @@ def _register_handover(tile: HopperTile, variant: Variant) -> tuple[Callable[[],
     """For the producer and for the consumers, where sums outgrow an even share of the registers."""
     if registers_needed(tile, variant) <= tile.even_registers:
         return _keep_registers, _keep_registers
-    return asynchronous.set_registers("dec", WORKING_REGISTERS), asynchronous.set_registers(
-        "inc", tile.consumer_registers
-    )
+    shed = asynchronous.set_registers("dec", PRODUCER_REGISTERS)
+    return shed, asynchronous.set_registers("inc", tile.consumer_registers)
 
 
 @functools.cache
 def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
-    consumers, most_strips, has_teams = tile.consumers, tile.strips, tile.teams > 1
-    initialise, produce, finish, next_work = ring_for(tile, variant.slabs_per_line)[5:]
-    survey, locate = scheduler(tile.tokens, tile.step, most_strips)
-    has_careful_loop, idle, gather = variant.has_careful_loop, idle_loop(tile, variant), gather_sums(tile)
-    sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
-    target_of, store = (
-        epilogue.aim(variant),
-        for_each_group(epilogue.group_storer(variant), 4, tile.tokens // 8),
+    consumers, most_strips, has_teams, is_paired = (
+        tile.consumers,
+        tile.strips,
+        tile.teams > 1,
+        tile.blocks > 1,
     )
+    initialise, next_work, produce = (
+        ring_for(tile).initialise,
+        ring_for(tile).next_work,
+        producer(tile, variant),
+    )
+    has_careful_loop, idle, gather = variant.has_careful_loop, idle_loop(tile), gather_sums(tile)
+    sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
+    target_of, promotes = epilogue.aim(variant), variant.promotes
+    store = for_each_group(epilogue.group_storer(variant), 4, tile.tokens // 8)
     shed_registers, take_registers = _register_handover(tile, variant)
-
-    @inline
-    def producer(sources: Any, groups: Any, lane: Int) -> None:
-        plan = survey(groups, sources.strips, cuda.gridDim.x, lane)
-        index, position = i32(cuda.blockIdx.x), first_position()
-        while True:
-            work = locate(groups, sources.strips, plan, index)
-            if work.rows <= 0:
-                break
-            position = produce(work, sources, position)
-            index = i32(index + cuda.gridDim.x)
-        finish(position)
 
     @inline
     def consumer(problem: Any, role: Any) -> None:
@@ -88,6 +82,8 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
             else:
                 sums, position = sum_usual(role, rows, lines, target.place, position)
             sums = gather(sums, role)
+            if promotes:  # the loop had no registers to keep it in
+                target = target_of(problem, work, rows, role.strip, role.thread)
             if role.team == 0:
                 store(sums, target)
             sync_warp()  # proves convergence after guarded stores, which keeps the ring in uniform registers
@@ -100,13 +96,14 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
         if thread == 128 * consumers:
             asynchronous.prefetch_tensor_map(asynchronous.tensor_map_address())
         cuda.syncthreads()
+        if is_paired:
+            asynchronous.sync_cluster()
         asynchronous.wait_for_earlier_kernels()
         asynchronous.admit_next_kernel()
         if warpgroup == consumers:
             shed_registers()
             if from_lane(thread >> 5, 0) == 4 * consumers:
-                sources = Sources(problem.weights, problem.strips, problem.slabs, problem.lines, box)
-                producer(sources, problem.groups, i32(thread & 31))
+                produce(problem, box, i32(thread & 31))
         else:
             take_registers()
             team = quotient(warpgroup, most_strips) if has_teams else i32(0)
@@ -121,6 +118,7 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
         tile.shared_bytes,
         takes_tensor_map=True,
         overlaps=True,
+        cluster=tile.blocks,
     )
 
 
@@ -132,6 +130,6 @@ def multiply_grouped(queue: Queue, product: Product, forced: HopperTile | None) 
         tile = (forced and fitted(forced, variant)) or choose_tile(variant, *sizes, blocks)
         box = min(tile.box, rows)  # the copy engine is slow to fill rows past the end with zeros
         matrix = TensorMap(x.array, rows, x.size // 2, x.pitch, box)
-        queue.launch(gemm_kernel(tile, variant), blocks, matrix, box, 0, 0, *arguments)
+        queue.launch(gemm_kernel(tile, variant), blocks - blocks % tile.blocks, matrix, box, 0, 0, *arguments)
 
     shell.run(queue, product, launch)

@@ -8,7 +8,8 @@ from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 
 SHARED_BYTES = 227 << 10
-WORKING_REGISTERS = 56  # of a producer, and of a consumer beside its sums
+PRODUCER_REGISTERS = 40
+_WORKING_REGISTERS = 40  # of a consumer beside its sums, and 16 more if it decodes
 # Each stage has a record of the tile that starts in it, and two barriers.
 CONTROL_BYTES = 32
 
@@ -24,7 +25,9 @@ class HopperTile:
     depth: int  # lines along K in one stage
     stages: int  # just enough to cover memory's latency: with more, some blocks starve the others
     teams: int = 1  # warpgroups that share each strip, splitting K
+    blocks: int = 1  # a pair has the same rows, and each block copies half of them for both
     line_bytes: int = 2176  # of a strip's weights: MXFP4's, for which the depth was chosen
+    factor_bytes: int = 0  # of the tokens' factors for a line
 
     @property
     def widths(self) -> range:
@@ -45,7 +48,7 @@ class HopperTile:
     @property
     def consumer_registers(self) -> int:
         """When the producer's warpgroup hands over what it can spare."""
-        return (self.even_registers * (self.consumers + 1) - WORKING_REGISTERS) // self.consumers // 8 * 8
+        return (self.even_registers * (self.consumers + 1) - PRODUCER_REGISTERS) // self.consumers // 8 * 8
 
     @property
     def x_line_bytes(self) -> int:
@@ -56,9 +59,14 @@ class HopperTile:
         return self.strips * self.line_bytes
 
     @property
+    def operand_bytes(self) -> int:
+        """Of a stage: its lines of activations, then those of weights, then those of factors."""
+        return self.depth * (self.x_line_bytes + self.w_line_bytes + self.factor_bytes)
+
+    @property
     def stage_bytes(self) -> int:
         """A multiple of 1024, on which the swizzle of activations repeats."""
-        return -(-(self.depth * (self.x_line_bytes + self.w_line_bytes) + CONTROL_BYTES) // 1024) * 1024
+        return -(-(self.operand_bytes + CONTROL_BYTES) // 1024) * 1024
 
     @property
     def shared_bytes(self) -> int:
@@ -75,18 +83,20 @@ TILES = (
     HopperTile(strips=3, tokens=96, step=8, box=16, depth=3, stages=4),
     HopperTile(strips=3, tokens=192, step=8, box=48, depth=1, stages=7),
     HopperTile(strips=2, tokens=160, step=16, box=32, depth=1, stages=6),
+    HopperTile(strips=2, tokens=192, step=16, box=48, depth=1, stages=5, blocks=2),
 )
 
 
 def registers_needed(tile: HopperTile, variant: Variant) -> int:
-    return tile.tokens // 2 * (1 + variant.promotes) + WORKING_REGISTERS
+    return tile.tokens // 2 * (1 + variant.promotes) + _WORKING_REGISTERS + 16 * (not variant.fp8)
 
 
 @functools.cache
 def fitted(tile: HopperTile, variant: Variant) -> HopperTile | None:
     """With stages of about the same size, as many as fit. None if its sums or two stages do not."""
     turns = max(round(tile.depth // tile.teams * tile.line_bytes / variant.line_bytes), 1)
-    tile = dataclasses.replace(tile, depth=turns * tile.teams, line_bytes=variant.line_bytes)
+    sizes = {"line_bytes": variant.line_bytes, "factor_bytes": 4 * tile.tokens * variant.promotes_by_token}
+    tile = dataclasses.replace(tile, depth=turns * tile.teams, **sizes)
     while tile.shared_bytes > SHARED_BYTES:
         tile = dataclasses.replace(tile, stages=tile.stages - 1)
     return tile if tile.stages > 1 and registers_needed(tile, variant) <= tile.consumer_registers else None

@@ -53,7 +53,7 @@ def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
         is_unusual = has_careful_loop and _load_header(problem.weights)[0] != 0
         plan = survey(problem.groups, problem.strips, block_count(), i32(thread & 31))
         while True:
-            work = locate(problem.groups, problem.strips, plan, index)
+            work = locate(problem.groups, problem.strips, plan, index, problem.panel)
             if work.rows <= 0:
                 break
             targets = aim_all((problem, work, thread))

@@ -11,7 +11,7 @@ from numbafp4.compat import inline
 from numbafp4.kernels.mma.pipeline import line_copier, swizzled
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile
 from numbafp4.kernels.tensor.decode import line_decoder
-from numbafp4.kernels.tensor.scaling import promoter
+from numbafp4.kernels.tensor.scaling import NO_FACTORS, channel_factors, promote, span_finder, token_factor
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.ptx import mma
 from numbafp4.ptx.copies import wait_for_copies
@@ -23,23 +23,23 @@ from numbafp4.unroll import collect, map_groups, map_values
 @functools.cache
 def _line_multiplier(tile: MmaTile, variant: Variant) -> Callable[[tuple, Any], tuple]:
     """`sums = multiply(sums, (weights, x_rows, rows, factors))`, with 16 registers for each strip."""
-    multiply, (_, promote), promotes = (
-        mma.multiply(*variant.operand_types),
-        promoter(variant),
-        variant.promotes,
-    )
+    multiply = mma.multiply(*variant.operand_types)
+    promotes, by_token = variant.promotes, variant.promotes_by_token
     load_steps = collect(inline(lambda step, rows: (mma.load_matrices(rows[0][step] + rows[1]),)), 4)
     zeros = (np.float32(0),) * 4
 
     @inline
     def eight_tokens(index: Int, totals: tuple, context: Any) -> tuple:
-        weights, x, factors, first_group = context
+        weights, x, (channels, place, span), first_token = context
         a, half, sums = weights[index // 2], index % 2 * 2, zeros if promotes else totals
         sums = multiply(sums, a[0:4], (x[0][half], x[0][half + 1]))
         sums = multiply(sums, a[4:8], (x[1][half], x[1][half + 1]))
         sums = multiply(sums, a[8:12], (x[2][half], x[2][half + 1]))
         sums = multiply(sums, a[12:16], (x[3][half], x[3][half + 1]))
-        return promote(first_group + index % 2, totals, sums, factors[index // 2]) if promotes else sums
+        token, tokens = first_token + index % 2 * 8, NO_FACTORS
+        if by_token:
+            tokens = token_factor(place, span, token), token_factor(place, span, token + 1)
+        return promote(totals, sums, channels[index // 2], tokens) if promotes else sums
 
     every_strip = map_groups(eight_tokens, 4, 2 * tile.strips)
 
@@ -49,7 +49,7 @@ def _line_multiplier(tile: MmaTile, variant: Variant) -> Callable[[tuple, Any], 
         if index and index * STEP >= rows:
             return sums
         return every_strip(
-            sums, (weights, load_steps((x_rows, index * STEP * LINE_BYTES)), factors, 2 * index)
+            sums, (weights, load_steps((x_rows, index * STEP * LINE_BYTES)), factors, index * STEP)
         )
 
     return map_groups(sixteen_tokens, 8 * tile.strips, tile.tokens // STEP)
@@ -58,24 +58,20 @@ def _line_multiplier(tile: MmaTile, variant: Variant) -> Callable[[tuple, Any], 
 @functools.cache
 def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tuple]:
     """`sums = run(problem, work, x, targets, thread)`."""
-    stages, stage_bytes, x_bytes, slab_bytes = (
-        tile.stages,
-        tile.stage_bytes,
-        tile.x_bytes,
-        variant.codes.slab_bytes,
-    )
-    (start, copy), decode, multiply = (
-        line_copier(tile, variant),
-        line_decoder(variant, careful),
-        _line_multiplier(tile, variant),
-    )
-    wait, fetch, part_bytes = wait_for_copies(stages - 2), promoter(variant)[0], tile.strips * slab_bytes
+    stages, stage_bytes, x_bytes, part_bytes = tile.stages, tile.stage_bytes, tile.x_bytes, variant.part_bytes
+    (start, copy), wait = line_copier(tile, variant), wait_for_copies(stages - 2)
+    decode, multiply = line_decoder(variant, tile.strips, careful), _line_multiplier(tile, variant)
+    span_of, factors_vary = span_finder(variant), variant.factors_vary
     zeros = (np.float32(0),) * (tile.strips * tile.tokens // 2)
 
     @inline
     def decode_strip(strip: Int, context: Any) -> tuple:
-        slab = context[0] + x_bytes + strip * slab_bytes
-        return (decode(slab, slab + part_bytes, context[1]),)
+        stage, thread = context
+        return (decode(stage + x_bytes + strip * part_bytes, thread),)
+
+    @inline
+    def fetch(target: Any, span: Int) -> tuple:
+        return channel_factors(target.place, span) if factors_vary else NO_FACTORS
 
     @inline
     def x_row(step: Int, context: Any) -> tuple:
@@ -84,7 +80,7 @@ def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tu
         return (i32(stage + swizzled(lane & 7 | (lane & 16) >> 1, 2 * step + (lane >> 3 & 1))),)
 
     decode_all, x_rows = collect(decode_strip, tile.strips), collect(x_row, 4)
-    fetch_all = map_values(inline(lambda target, line: fetch(target.place, line)), tile.strips)
+    fetch_all = map_values(fetch, tile.strips)
 
     @inline
     def run(problem: Any, work: Any, x: Any, targets: Any, thread: Int) -> tuple:
@@ -97,15 +93,11 @@ def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tu
             wait()
             sync_threads(0, THREADS)  # this line has landed for all, and all have left the one before
             cursor = copy(free, cursor, extent, i32(line + stages - 1) < problem.lines)
-            factors = fetch_all(targets, line)
-            sums = multiply(
-                sums, (decode_all((stage, thread)), x_rows((stage, thread & 31)), work.rows, factors)
-            )
-            line, free, stage = (
-                i32(line + 1),
-                stage,
-                i32(select(stage == last, shared_base(), stage + stage_bytes)),
-            )
+            factors = fetch_all(targets, span_of(line)), targets[0].place, span_of(line)
+            weights = decode_all((stage, thread))
+            sums = multiply(sums, (weights, x_rows((stage, thread & 31)), work.rows, factors))
+            line, free = i32(line + 1), stage
+            stage = i32(select(stage == last, shared_base(), stage + stage_bytes))
         sync_threads(0, THREADS)  # before the next tile's copies start
         return sums
 

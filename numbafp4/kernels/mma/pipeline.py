@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import inline
 from numbafp4.kernels.mma.tile import THREADS, MmaTile
-from numbafp4.kernels.slabs import HEADER_BYTES
+from numbafp4.kernels.tensor.lines import Source, source_finder
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.ptx.copies import CHUNK, commit_copies, copy_if_less
 from numbafp4.unroll import fold
@@ -27,8 +27,7 @@ class Extent(NamedTuple):
     thread: Int
     rows: Int
     x_pitch: Int
-    w_size: Int
-    w_pitch: Int
+    w: Source
 
 
 @inline
@@ -43,19 +42,15 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
 
     Every call commits a group, even past the last line, so that waits can count them.
     """
-    slab_bytes, slabs_per_line, x_bytes = variant.codes.slab_bytes, variant.slabs_per_line, tile.x_bytes
-    part_bytes = tile.strips * slab_bytes
+    source_of, x_bytes, part_bytes = source_finder(variant), tile.x_bytes, tile.strips * variant.part_bytes
     turns = -(-part_bytes // (THREADS * CHUNK))
 
     @inline
     def start(problem: Any, work: Any, x: Any, thread: Int) -> tuple[Cursor, Extent]:
         address, size, pitch = x
-        w_pitch, column = problem.strips * slab_bytes, (thread & 7) * CHUNK
-        w = problem.weights + HEADER_BYTES + work.expert * problem.slabs * w_pitch + work.strip * slab_bytes
-        cursor = Cursor(
-            address + (work.row + (thread >> 3)) * pitch + column, size - column, w + thread * CHUNK
-        )
-        return cursor, Extent(thread, work.rows, pitch, i32(work.strips * slab_bytes), w_pitch)
+        w, row, column = source_of(problem, work), work.row + (thread >> 3), (thread & 7) * CHUNK
+        cursor = Cursor(address + row * pitch + column, size - column, w.address + thread * CHUNK)
+        return cursor, Extent(thread, work.rows, pitch, w)
 
     @inline
     def copy_rows(turn: Int, target: Int, context: Any) -> Int:
@@ -68,16 +63,14 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
     def copy_weights(i: Int, target: Int, context: Any) -> Int:
         cursor, extent, _ = context
         part, done = i // turns, i % turns * THREADS * CHUNK
-        source = cursor.w + part * extent.w_pitch + done
+        source = cursor.w + part * extent.w.part_step + done
         copy_if_less(
-            target + part * part_bytes + done, source, CHUNK, done + extent.thread * CHUNK, extent.w_size
+            target + part * part_bytes + done, source, CHUNK, done + extent.thread * CHUNK, extent.w.size
         )
         return target
 
-    all_rows, all_weights = (
-        fold(copy_rows, tile.tokens // _ROWS_A_TURN),
-        fold(copy_weights, slabs_per_line * turns),
-    )
+    all_rows = fold(copy_rows, tile.tokens // _ROWS_A_TURN)
+    all_weights = fold(copy_weights, variant.parts * turns)
 
     @inline
     def copy(stage: Int, cursor: Any, extent: Any, exists: bool) -> Cursor:
@@ -86,8 +79,6 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
             all_rows(i32(stage + swizzled(extent.thread >> 3, extent.thread & 7)), context)
             all_weights(i32(stage + x_bytes + extent.thread * CHUNK), context)
         commit_copies()
-        return Cursor(
-            cursor.x + LINE_BYTES, cursor.x_left - LINE_BYTES, cursor.w + slabs_per_line * extent.w_pitch
-        )
+        return Cursor(cursor.x + LINE_BYTES, cursor.x_left - LINE_BYTES, cursor.w + extent.w.line_step)
 
     return start, copy

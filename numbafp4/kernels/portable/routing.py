@@ -6,47 +6,67 @@ A single chunk needs no table, so a small batch takes one launch.
 """
 
 import functools
+import math
 
 import numpy as np
 
-from numbafp4.compat import SIMULATED, import_cuda
-from numbafp4.kernels.grid import SHARED_REQUESTS, THREADS, blocks_for
+from numbafp4.compat import SIMULATED, import_cuda, inline
+from numbafp4.kernels.grid import SHARED_REQUESTS, quotient
 from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
+from numbafp4.unroll import collect, for_each_group
 
 cuda = import_cuda()
 
-_CHUNK = 8 if SIMULATED else 512
-_GATHER_THREADS = 2 if SIMULATED else 128
+_LEAST_CHUNK, _THREADS = (8, 2) if SIMULATED else (1024, 128)
+# Loads that a thread has in flight as it copies a token.
+_LOADS = 6
 _WORDS = pointer_to(np.int32)
+
+
+@cuda.jit(device=True)
+def _block_sum(own: int) -> int:
+    for _ in range(SHARED_REQUESTS):
+        total = cuda.shared.array(1, np.int32)
+        if cuda.threadIdx.x == 0:
+            total[0] = 0
+        cuda.syncthreads()
+    if own:
+        cuda.atomic.add(total, 0, np.int32(own))
+    cuda.syncthreads()
+    return np.int64(total[0])  # type: ignore[return-value]
 
 
 @functools.cache
 def count_kernel(dtype: np.dtype) -> Kernel:
-    def count_chunks(ids: Items, table: Items, slots: int, chunks: int, experts: int) -> None:
-        """`table[chunk, e]` is the number of the chunk's slots whose expert is below `e`."""
-        for index in range(cuda.grid(1), chunks * (experts + 1), cuda.gridsize(1)):
-            chunk, expert = divmod(index, experts + 1)
-            below = 0
-            for slot in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, slots)):
-                below += int(0 <= np.int64(ids[slot]) < expert)
-            table[index] = below
+    def count_chunks(ids: Items, table: Items, slots: int, chunk_size: int, chunks: int) -> None:
+        """`table[e, chunk]` is the number of the chunk's slots whose expert is below `e`."""
+        expert, below = quotient(cuda.blockIdx.x, chunks), 0
+        start = (cuda.blockIdx.x - expert * chunks) * chunk_size
+        for slot in range(start + cuda.threadIdx.x, min(start + chunk_size, slots), _THREADS):
+            below += int(0 <= np.int64(ids[slot]) < expert)
+        below = _block_sum(below)
+        if cuda.threadIdx.x == 0:
+            table[cuda.blockIdx.x] = below
 
-    return Kernel(f"count chunks {dtype}", count_chunks, (pointer_to(dtype), _WORDS, *[INT64] * 3), THREADS)
-
-
-def _sum_chunks(table: Items, sums: Items, chunks: int, experts: int) -> None:
-    """`sums[chunk, e]` is the sum of the table's rows before it, and the last row is the offsets."""
-    for expert in range(cuda.grid(1), experts + 1, cuda.gridsize(1)):
-        total = 0
-        sums[expert] = 0
-        for chunk in range(chunks):
-            total += table[chunk * (experts + 1) + expert]
-            sums[(chunk + 1) * (experts + 1) + expert] = total
+    return Kernel(f"count chunks {dtype}", count_chunks, (pointer_to(dtype), _WORDS, *[INT64] * 3), _THREADS)
 
 
-SUM_CHUNKS = Kernel("sum chunks", _sum_chunks, (_WORDS, _WORDS, INT64, INT64), THREADS)
+@inline
+def _load_item(i: int, row: tuple) -> tuple:
+    items, start, first, length = row
+    return (items[start + min(first + i * _THREADS, length - 1)],)
+
+
+@inline
+def _store_item(i: int, value: tuple, row: tuple) -> None:
+    items, start, first, length = row
+    if first + i * _THREADS < length:
+        items[start + first + i * _THREADS] = value[0]
+
+
+_load_items, _store_items = collect(_load_item, _LOADS), for_each_group(_store_item, 1, _LOADS)
 
 
 @functools.cache
@@ -54,61 +74,61 @@ def gather_kernel(dtype: np.dtype, unit: np.dtype) -> Kernel:
     def gather_tokens(
         x: Items,
         ids: Items,
-        sums: Items,
+        table: Items,
         tokens: Items,
+        offsets: Items,
         places: Items,
         slots: int,
+        chunk_size: int,
+        chunks: int,
         top_k: int,
         experts: int,
         length: int,
     ) -> None:
-        """Blocks past the last slot find the offsets of a single chunk, into `sums`."""
-        for _ in range(SHARED_REQUESTS):
-            before = cuda.shared.array(1, np.int32)
-            before[0] = 0
-            cuda.syncthreads()
-        slot, thread, is_one_chunk = np.int64(cuda.blockIdx.x), cuda.threadIdx.x, slots <= _CHUNK
+        """Blocks past the last slot find the offsets."""
+        slot, thread = np.int64(cuda.blockIdx.x), np.int64(cuda.threadIdx.x)
         is_offset = slot >= slots
-        expert, chunk = (slot - slots, 0) if is_offset else (np.int64(ids[slot]), slot // _CHUNK)
-        own = 0
-        for other in range(chunk * _CHUNK + thread, min((chunk + 1) * _CHUNK, slots), _GATHER_THREADS):
-            rival = np.int64(ids[other])
-            own += int((is_one_chunk and 0 <= rival < expert) or (rival == expert and other < slot < slots))
-        if own:
-            cuda.atomic.add(before, 0, np.int32(own))
-        cuda.syncthreads()
-        row, is_used = np.int64(before[0]), 0 <= expert < experts
-        if is_offset:
-            sums[expert] = row
+        expert = slot - slots if is_offset else np.int64(ids[slot])
+        if not 0 <= expert < experts + is_offset:
+            if thread == 0:
+                places[slot] = -1
             return
-        if is_used and not is_one_chunk:
-            at, offsets = chunk * (experts + 1) + expert, (slots + _CHUNK - 1) // _CHUNK * (experts + 1)
-            row += sums[offsets + expert] + sums[at + 1] - sums[at]
+        chunk, before = 0 if is_offset else quotient(slot, chunk_size), 0
+        for other in range(chunk * chunk_size + thread, min((chunk + 1) * chunk_size, slots), _THREADS):
+            rival = np.int64(ids[other])
+            before += int((chunks == 1) & (rival >= 0) & (rival < expert))
+            before += int((rival == expert) & (other < slot) & (slot < slots))
+        for other in range(thread, chunks if chunks > 1 else 0, _THREADS):
+            before += table[(expert + int(other < chunk)) * chunks + other]
+        row = _block_sum(before)
+        if is_offset:
+            if thread == 0:
+                offsets[expert] = row
+            return
         if thread == 0:
-            places[slot] = row if is_used else -1
-        source = slot // top_k * length
-        for item in range(thread, length if is_used else 0, _GATHER_THREADS):
-            tokens[row * length + item] = x[source + item]
+            places[slot] = row
+        source = quotient(slot, top_k) * length
+        for first in range(thread, length, _LOADS * _THREADS):
+            _store_items(_load_items((x, source, first, length)), (tokens, row * length, first, length))
 
-    parameters = (pointer_to(unit), pointer_to(dtype), _WORDS, pointer_to(unit), _WORDS, *[INT64] * 4)
-    return Kernel(f"gather {dtype} {unit}", gather_tokens, parameters, _GATHER_THREADS)
+    parameters = (pointer_to(unit), pointer_to(dtype), _WORDS, pointer_to(unit), _WORDS, _WORDS, *[INT64] * 6)
+    return Kernel(f"gather {dtype} {unit}", gather_tokens, parameters, _THREADS)
 
 
 def sort_by_expert(
     queue: Queue, x: DeviceArray, ids: DeviceArray, experts: int
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
     """The sorted tokens, their offsets, and each slot's row, or -1 if its id is out of range."""
-    slots, chunks, row_bytes = ids.size, -(-ids.size // _CHUNK), x.shape[-1] * x.dtype.itemsize
+    slots, row_bytes = ids.size, x.shape[-1] * x.dtype.itemsize
     tokens, places = queue.temporary((slots, x.shape[-1]), x.dtype), queue.temporary(ids.shape, np.int32)
-    sums = queue.temporary((chunks + 1 if chunks > 1 else 1, experts + 1), np.int32)
+    # A slot reads its chunk and a word for each other chunk, which this balances.
+    chunk_size = slots if slots <= _LEAST_CHUNK else max(_LEAST_CHUNK // 4, math.isqrt(slots))
+    chunks, offsets, table = -(-slots // chunk_size), queue.temporary((experts + 1,), np.int32), None
     if chunks > 1:
-        table = queue.temporary((chunks, experts + 1), np.int32)
-        queue.launch(
-            count_kernel(ids.dtype), blocks_for(table.size, queue.gpu), ids, table, slots, chunks, experts
-        )
-        queue.launch(SUM_CHUNKS, blocks_for(experts + 1, queue.gpu), table, sums, chunks, experts)
+        table = queue.temporary((experts + 1, chunks), np.int32)
+        queue.launch(count_kernel(ids.dtype), table.size, ids, table, slots, chunk_size, chunks)
     unit = np.dtype(np.uint16 if (x.pointer | row_bytes) % 8 else np.uint64)
-    sizes = (slots, ids.shape[-1], experts, row_bytes // unit.itemsize)
-    blocks = slots + (experts + 1) * (chunks == 1)
-    queue.launch(gather_kernel(ids.dtype, unit), blocks, x, ids, sums, tokens, places, *sizes)
-    return tokens, sums.reinterpret((experts + 1,), offset=sums.nbytes - 4 * (experts + 1)), places
+    sizes = (slots, chunk_size, chunks, ids.shape[-1], experts, row_bytes // unit.itemsize)
+    arrays = (x, ids, table, tokens, offsets, places)
+    queue.launch(gather_kernel(ids.dtype, unit), slots + experts + 1, *arrays, *sizes)
+    return tokens, offsets, places

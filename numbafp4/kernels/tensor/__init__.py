@@ -6,6 +6,7 @@ and tokens are the multiply's N. Both go along K by *lines*, each 128 bytes of a
     variant    what a kernel is specialised for
     shell      its parameters and its launch
     schedule   finding tiles from the counts or offsets
+    lines      where a tile's weights lie, in the buffer and in a stage
     decode     from a slab in shared memory to registers
     scaling    float32 factors that change along K
     epilogue   factors, bias, activation and stores

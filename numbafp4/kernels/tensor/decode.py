@@ -8,6 +8,7 @@ from numbafp4.arithmetic.primitives import Int, i32, select
 from numbafp4.compat import inline
 from numbafp4.formats import E4M3
 from numbafp4.kernels.slabs import E4M3_TOP_BITS, Codes, unpack_fragment
+from numbafp4.kernels.tensor.lines import seating
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx.memory import load_words
 from numbafp4.ptx.packed import multiply_by_half
@@ -18,46 +19,59 @@ _load_four = load_words("shared", 4)
 _times_low, _times_high = multiply_by_half(0), multiply_by_half(1)
 _BOTH = 0x00010001
 _SIGNS, _EXPONENTS = 0x8000 * _BOTH, 0x7F80 * _BOTH
-_STEP_BYTES = 2048
+_STEP_BYTES = 512
 
 
 @functools.cache
-def line_decoder(variant: Variant, careful: bool) -> Callable[[Int, Int, Int], tuple]:
-    """`decode(slab, next_slab, thread)`: sixteen registers. Only FP8 multiplies take the second slab.
+def line_decoder(variant: Variant, strips: int, careful: bool) -> Callable[[Int, Int], tuple]:
+    """`decode(start, thread)`: sixteen registers, of the strip that starts there in a line of `strips`.
 
     Unless `careful`, it takes one multiply a register, and is right only where the header's flag is clear.
     """
+    codes, seat_of, part_bytes = variant.codes, seating(variant), strips * variant.part_bytes
+    words, first_scale, quarter_bytes = codes.scale_words, codes.code_bytes, codes.quarter_bytes
+
+    @inline
+    def quarter_and_lane(thread: Int) -> tuple[Int, Int]:
+        part, reader = seat_of(thread)
+        return i32(part * part_bytes + (reader >> 5) * quarter_bytes), i32(reader & 31)
+
     if variant.fp8:
-        both_steps = collect(inline(lambda i, at: _load_four(at + i * _STEP_BYTES)), 2)
-        return inline(
-            lambda slab, other, thread: both_steps(slab + 16 * thread) + both_steps(other + 16 * thread)
+        load_all = collect(
+            inline(lambda i, at: _load_four(at + i // 2 * part_bytes + i % 2 * _STEP_BYTES)), 4
         )
-    codes = variant.codes
+
+        @inline
+        def load(start: Int, thread: Int) -> tuple:
+            quarter, lane = quarter_and_lane(thread)
+            return load_all(start + i32(quarter + 16 * lane))
+
+        return load
+
     place = _nibble_placer(codes) if codes.element.bits == 4 else _byte_placer(codes, careful)
-    scale, words, first_scale = (
-        map_groups(_step_scaler(codes, careful), 4, 4),
-        codes.scale_words,
-        codes.code_bytes,
-    )
+    scale = map_groups(_step_scaler(codes, careful), 4, 4)
     load_scales = load_words("shared", words) if words else inline(lambda address: (i32(0),))
 
     @inline
-    def decode(slab: Int, _: Int, thread: Int) -> tuple:
-        return scale(place(slab, thread), load_scales(slab + first_scale + (thread & -4) * words))
+    def decode(start: Int, thread: Int) -> tuple:
+        quarter, lane = quarter_and_lane(thread)
+        placed = place(start, quarter, lane)
+        return scale(placed, load_scales(start + i32(quarter + (lane & -4) * words) + first_scale))
 
     return decode
 
 
-def _nibble_placer(codes: Codes) -> Callable[[Int, Int], tuple]:
+def _nibble_placer(codes: Codes) -> Callable[[Int, Int, Int], tuple]:
     unpack = map_groups(inline(lambda i, word, _: unpack_fragment(word[0])), 1, 4)
+    place = inline(lambda start, quarter, lane: unpack(_load_four(start + i32(quarter + 16 * lane)), 0))
     if codes.element.mantissa_bits < 3:
-        return inline(lambda slab, thread: unpack(_load_four(slab + 16 * thread), 0))
+        return place
     # One bit lower, an integer lies in the subnormals and the first binade, which share a step.
     lower = map_values(inline(lambda pair, _: i32(pair - ((pair & 0x01C0 * _BOTH) >> 1))), 16)
-    return inline(lambda slab, thread: lower(unpack(_load_four(slab + 16 * thread), 0), 0))
+    return inline(lambda start, quarter, lane: lower(place(start, quarter, lane), 0))
 
 
-def _byte_placer(codes: Codes, careful: bool) -> Callable[[Int, Int], tuple]:
+def _byte_placer(codes: Codes, careful: bool) -> Callable[[Int, Int, Int], tuple]:
     """Bytes lie four to a thread along K, where bfloat16 takes two: so a thread reads two others' words."""
     shift, marks_specials = 7 - codes.element.mantissa_bits, careful and codes.element.has_nan
     magnitudes, headroom = (0x7F << shift) * _BOTH, (0x8000 - (codes.element.max_code + 1 << shift)) * _BOTH
@@ -79,22 +93,17 @@ def _byte_placer(codes: Codes, careful: bool) -> Callable[[Int, Int], tuple]:
     load_all = collect(two_steps, 2)
 
     @inline
-    def place(slab: Int, thread: Int) -> tuple:
-        # The selector extends each of two bytes to 16 bits with its sign.
-        return place_all(
-            load_all(slab + 16 * (thread & -4 | (thread & 3) >> 1)), 0x9180 + 0x2222 * (thread & 1)
-        )
+    def place(start: Int, quarter: Int, lane: Int) -> tuple:
+        words = load_all(start + i32(quarter + 16 * (lane & -4 | (lane & 3) >> 1)))
+        return place_all(words, 0x9180 + 0x2222 * (lane & 1))  # extends each of two bytes with its sign
 
     return place
 
 
 def _step_scaler(codes: Codes, careful: bool) -> Callable[[Int, tuple, Any], tuple]:
     """`scale(step, fragment, scale_words)`. A word holds both channels' scales for two blocks."""
-    steps_per_block, placement, has_scales = (
-        max(codes.block // 16, 1),
-        codes.placement,
-        codes.scale is not None,
-    )
+    steps_per_block, placement = max(codes.block // 16, 1), codes.placement
+    has_scales = codes.scale is not None
     is_e4m3, may_be_large = codes.scale == E4M3, careful and has_scales and codes.scale != E4M3
     constant = (127 + min(placement, 127) << 7) * _BOTH
 

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.activations import GPT_OSS, activation
+from numbafp4.arithmetic.activations import GPT_OSS, SWIGLU, activation
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, from_bfloat16, from_float16
-from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum
+from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum, select
 from numbafp4.compat import inline
 from numbafp4.kernels.slabs import STRIP
-from numbafp4.kernels.tensor.scaling import Place, channel_factors, place_of, token_factor
+from numbafp4.kernels.tensor.lines import seating
+from numbafp4.kernels.tensor.scaling import NO_FACTORS, Place, channel_factors, place_of, token_factor
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx.memory import load_integer, store_if_less
 from numbafp4.ptx.packed import pack_bf16x2, pack_f16x2
+from numbafp4.ptx.warp import from_partner_lane
 from numbafp4.ptx.words import sigmoid
 
 # The kernel reads a bias in any of these, told apart by position.
@@ -22,8 +24,7 @@ BIAS_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
 OUT_DTYPES = BIAS_DTYPES
 
 _load_word, _load_half = load_integer(np.dtype(np.int32)), load_integer(np.dtype(np.uint16))
-_activate = activation(GPT_OSS, sigmoid)
-_ONES = (np.float32(1), np.float32(1))
+_gpt_oss, _swiglu = activation(GPT_OSS, sigmoid), activation(SWIGLU, sigmoid)
 
 
 class Output(NamedTuple):
@@ -45,6 +46,7 @@ class Target(NamedTuple):
     biases: tuple[Float, Float]
     factors: tuple[Float, Float]
     place: Place
+    is_up: Int
 
 
 @inline
@@ -61,25 +63,29 @@ def _bias(output: Any, expert: Int, channel: Int) -> Float:
 @functools.cache
 def aim(variant: Variant) -> Callable[..., Target]:
     """`target = target_of(problem, work, rows, strip, thread)`. A strip past the last stores nothing."""
+    joins_halves, seat_of, itemsize = variant.joins_halves, seating(variant), variant.out_dtype.itemsize
     # The bytes of output for a channel: an activation makes one item of two.
-    size = variant.out_dtype.itemsize // (1 + variant.gated)
+    size = itemsize // 2 if variant.activation else itemsize
+    column_bytes, width = (itemsize, STRIP // 2) if joins_halves else (size, STRIP)
     applies_factors = variant.codes.has_factors and not variant.factors_vary
 
     @inline
     def target_of(problem: Any, work: Any, rows: Int, strip: Int, thread: Int) -> Target:
-        output, token, within = problem.output, 2 * (thread & 3), (thread >> 2) * 2
-        channel = i32((work.strip + strip) * STRIP + within)
-        existing = minimum(work.strip + strip, problem.strips - 1) * STRIP + within
-        place = place_of(problem.factors, work.expert, existing, work.row + token)
+        output, (is_up, reader) = problem.output, seat_of(thread)
+        columns, token = output.n >> joins_halves, 2 * (thread & 3) + is_up
+        column = i32((work.strip + strip) * width + (reader >> 2) * 2)
+        channel = i32(minimum(column, columns - 1 & -2) + is_up * columns)
+        place = place_of(problem.factors, work.expert, channel, work.row + token)
         return Target(
-            output.address + ((work.row + token) * output.n + channel) * size,
+            output.address + (work.row + token) * output.n * size + column * column_bytes,
             output.n * size,
             rows,
-            i32(rows - token) if channel < output.n else i32(0),
-            i32(rows - token) if channel + 1 < output.n else i32(0),
+            i32(rows - token) if column < columns else i32(0),
+            i32(rows - token) if column + 1 < columns else i32(0),
             (_bias(output, work.expert, channel), _bias(output, work.expert, channel + 1)),
-            channel_factors(place, 0) if applies_factors else _ONES,
+            channel_factors(place, 0) if applies_factors else NO_FACTORS,
             place,
+            is_up,
         )
 
     return target_of
@@ -88,24 +94,24 @@ def aim(variant: Variant) -> Callable[..., Target]:
 @functools.cache
 def group_storer(variant: Variant) -> Callable[[Int, tuple, Any], None]:
     """`store(group, sums, target)`, for the four sums of a group of eight tokens."""
-    dtype, paired, gated = variant.out_dtype, variant.paired, variant.gated
-    size, is_float32 = dtype.itemsize, dtype == FLOAT32
+    dtype, paired, joins_halves = variant.out_dtype, variant.paired, variant.joins_halves
+    size, is_float32, joins_neighbours = dtype.itemsize, dtype == FLOAT32, variant.activation == GPT_OSS
     applies_token_factors = variant.has_token_factors and not variant.factors_vary
     pack = pack_f16x2 if dtype == FLOAT16 else pack_bf16x2
     store_one, store_word = store_if_less(size), store_if_less(4)
 
     @inline
-    def store_token(token: Int, first: Float, second: Float, target: Any) -> None:
-        address = target.address + token * target.pitch
+    def finished(token: Int, first: Float, second: Float, target: Any) -> tuple[Float, Float]:
         if applies_token_factors:
             factor = token_factor(target.place, 0, token)
             first, second = first * factor, second * factor
-        first, second = (
-            first * target.factors[0] + target.biases[0],
-            second * target.factors[1] + target.biases[1],
-        )
-        if gated:
-            value = _activate(first, second)
+        return first * target.factors[0] + target.biases[0], second * target.factors[1] + target.biases[1]
+
+    @inline
+    def store_token(token: Int, pair: tuple[Float, Float], target: Any) -> None:
+        address, (first, second) = target.address + token * target.pitch, pair
+        if joins_neighbours:
+            value = _gpt_oss(first, second)
             store_one(address, bits_of(value) if is_float32 else pack(value, value), token, target.first_rows)
         elif is_float32:
             store_word(address, bits_of(first), token, target.first_rows)
@@ -119,7 +125,20 @@ def group_storer(variant: Variant) -> Callable[[Int, tuple, Any], None]:
     @inline
     def store_group(group: Int, sums: Any, target: Any) -> None:
         if 8 * (group & -4) < target.tile_rows:  # the same in every lane, and for four groups
-            store_token(8 * group, sums[0], sums[2], target)
-            store_token(8 * group + 1, sums[1], sums[3], target)
+            even = finished(8 * group, sums[0], sums[2], target)
+            odd = finished(8 * group + 1, sums[1], sums[3], target)
+            if joins_halves:
+                pair = _joined(even[0], odd[0], target.is_up), _joined(even[1], odd[1], target.is_up)
+                store_token(8 * group, pair, target)
+            else:
+                store_token(8 * group, even, target)
+                store_token(8 * group + 1, odd, target)
 
     return store_group
+
+
+@inline
+def _joined(even: Float, odd: Float, is_up: Int) -> Float:
+    """SwiGLU of a channel's two tokens: the gate's lane takes the even one, and its partner the odd."""
+    other = float_of(from_partner_lane(bits_of(select(is_up != 0, even, odd)), 16))
+    return _swiglu(select(is_up != 0, other, even), select(is_up != 0, odd, other))

@@ -8,6 +8,8 @@ blocks take tiles in turn, along N first, so that those running together share o
     band 2   | 2 | 3 | 4 | 5 |       so it is cut into fewer strips a tile
     band 3   |0 |1 |2 |3 |4 |5|
 
+Where N is so wide that a wave would lie along one or two bands, tiles go down a *panel* of bands first.
+
 Every value read from the device is clamped to the rows that exist.
 """
 
@@ -28,6 +30,7 @@ _load_int64, _load_int32, _load_int16, _load_int8, _load_uint32, _load_uint16, _
     load_integer(np.dtype(name)) for name in ("i8", "i4", "i2", "i1", "u4", "u2", "u1")
 )
 _NO_BAND = (np.int32(0),) * 4
+_PANEL_BANDS, _PANEL_ROWS, _PANEL_LINE_BYTES = 8, 1024, 512 << 10
 # Routers are never even. These are experts' sizes as multiples of the mean, with their shares.
 _SIZES = ((0.5, 0.3), (0.9, 0.4), (1.3, 0.2), (2.3, 0.1))
 
@@ -67,6 +70,11 @@ class Tail(NamedTuple):
     band: Int
     strip: Int
     strips: Int
+
+
+def panel_height(expert_rows: int, line_bytes: int) -> int:
+    """In bands, from the mean rows of an expert and the bytes of its weights for a line."""
+    return _PANEL_BANDS if expert_rows >= _PANEL_ROWS and line_bytes >= _PANEL_LINE_BYTES else 1
 
 
 def rounded_rows(rows: int) -> int:
@@ -134,11 +142,20 @@ def _running_sum(value: Int, lane: Int, limit: Int) -> Int:
     return value
 
 
+@inline
+def _down_panels(index: Int, columns: Int, height: Int, end: Int) -> Int:
+    """Reorders the tiles of each panel that lies wholly before `end`."""
+    start = i32(quotient(index, columns * height) * columns * height)
+    column = quotient(index - start, height)
+    band = index - start - column * height
+    return i32(start + band * columns + column) if start + columns * height <= end else index
+
+
 @functools.cache
 def scheduler(
     tokens: int, step: int, most_strips: int, narrows_tail: bool = True
 ) -> tuple[Callable[..., Any], Callable[..., Work]]:
-    """`plan = survey(groups, strips, blocks, lane)`, then `locate(groups, strips, plan, index)`.
+    """`plan = survey(groups, strips, blocks, lane)`, then `locate(groups, strips, plan, index, panel)`.
 
     Bands have at most `tokens` rows, and all but an expert's last have a multiple of `step`.
     """
@@ -181,7 +198,7 @@ def scheduler(
         return Tail(index, band, strip, narrowest)
 
     @inline
-    def locate(groups: Any, strips: Int, plan: Any, index: Int) -> Work:
+    def locate(groups: Any, strips: Int, plan: Any, index: Int, panel: Int) -> Work:
         lanes, tail, bands = plan
         band, first_strip, width = i32(0), i32(0), i32(most_strips)
         if index >= tail.start:
@@ -191,6 +208,8 @@ def scheduler(
                 first_strip = tail.strip
             else:
                 index, band = i32(index - in_first_band), i32(band + 1)
+        elif panel > 1:
+            index = _down_panels(index, pieces(strips, most_strips), panel, tail.start)
         columns = pieces(strips, width)
         further = quotient(index, columns)
         band, strip = i32(band + further), i32(first_strip + (index - further * columns) * width)

@@ -10,7 +10,7 @@ from numbafp4.kernels.product import Product
 from numbafp4.kernels.slabs import SLAB_K
 from numbafp4.kernels.tensor.epilogue import BIAS_DTYPES, OUT_DTYPES, Output
 from numbafp4.kernels.tensor.scaling import Factors
-from numbafp4.kernels.tensor.schedule import Groups, item_code
+from numbafp4.kernels.tensor.schedule import Groups, item_code, panel_height
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.runtime.kernel import ADDRESS, INT32
 from numbafp4.runtime.queue import Queue
@@ -18,7 +18,7 @@ from numbafp4.runtime.views import DeviceArray
 
 _X_ALIGNMENT = 16
 
-PARAMETERS = (*[ADDRESS] * 5, *[INT32] * 13)
+PARAMETERS = (*[ADDRESS] * 5, *[INT32] * 14)
 
 
 class Problem(NamedTuple):
@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     strips: Int
     slabs: Int  # that are stored along K
     lines: Int
+    panel: Int
     groups: Groups
     factors: Factors
     output: Output
@@ -61,35 +62,34 @@ def entry_point(body: Callable[[Problem, Int, Int, Int], None]) -> Callable[...,
         strips: Int,
         slabs: Int,
         lines: Int,
+        panel: Int,
         slab_bytes: Int,
         w_spans: Int,
         x_step: Int,
     ) -> None:
         factors = Factors(weights, experts * slabs * slab_bytes, strips, w_spans, x_factors, x_step)
-        described, output = (
-            Groups(groups, group_item, has_counts, experts, rows),
-            Output(out, n, bias, bias_dtype, bias_pitch),
-        )
-        body(Problem(weights, strips, slabs, lines, described, factors, output), a, b, c)
+        described = Groups(groups, group_item, has_counts, experts, rows)
+        output = Output(out, n, bias, bias_dtype, bias_pitch)
+        body(Problem(weights, strips, slabs, lines, panel, described, factors, output), a, b, c)
 
     return grouped_gemm
 
 
 def run(queue: Queue, product: Product, launch: Callable[[Variant, Rows, tuple[Any, ...]], None]) -> None:
     """Convert what the kernels cannot read or write, around `launch(variant, x, arguments)`."""
-    x, weights, layout, groups, bias, out, rows, n, k, gated = product
+    x, weights, layout, groups, bias, out, rows, n, k, activation = product
     if bias is not None and bias.dtype not in BIAS_DTYPES:
         bias = convert.contiguous(queue, bias, FLOAT32)
     sums = out if out.dtype in OUT_DTYPES else queue.temporary(out.shape, FLOAT32)
     if sums is not out:
         convert.copy(queue, out, sums)  # rows that no expert has must come back unchanged
-    paired = gated or sums.dtype.itemsize == 4 or (n % 2 == 0 and sums.pointer % 4 == 0)
+    paired = bool(activation) or sums.dtype.itemsize == 4 or (n % 2 == 0 and sums.pointer % 4 == 0)
     x_varies = x.factors is not None and x.factors.shape[0] > 1
     variant = Variant(
         layout.codes,
         sums.dtype,
         paired,
-        gated,
+        activation,
         x.element,
         x.factors is not None,
         x_varies or layout.spans > 1,
@@ -99,6 +99,7 @@ def run(queue: Queue, product: Product, launch: Callable[[Variant, Rows, tuple[A
         *(groups and item_code(groups.dtype), product.has_counts),
         *(bias and BIAS_DTYPES.index(bias.dtype), product.bias_pitch),
         *(rows, layout.experts, n, layout.strips, layout.slabs, -(-k // (SLAB_K * variant.slabs_per_line))),
+        panel_height(rows // layout.experts, layout.strips * variant.line_bytes),
         *(layout.codes.slab_bytes, layout.spans, x.factors.shape[1] if x.factors and x_varies else 0),
     )
     launch(variant, _aligned_rows(queue, x.values, x.element is not None, rows, k), arguments)

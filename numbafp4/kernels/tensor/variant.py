@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbafp4.arithmetic.activations import SWIGLU
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.slabs import Codes
 
@@ -16,7 +17,7 @@ class Variant(NamedTuple):
     codes: Codes
     out_dtype: np.dtype
     paired: bool = True  # two channels of 16 bits share an aligned word
-    gated: bool = False
+    activation: str | None = None
     fp8: ElementFormat | None = None  # of `x`, if both operands are multiplied as FP8
     has_token_factors: bool = False
     factors_vary: bool = False  # along K, for either operand
@@ -31,9 +32,28 @@ class Variant(NamedTuple):
         return self.slabs_per_line * self.codes.slab_bytes
 
     @property
+    def joins_halves(self) -> bool:
+        """Whether each channel in the first half of N has its partner in the second."""
+        return self.activation == SWIGLU
+
+    @property
+    def parts(self) -> int:
+        """The separate runs of the buffer that a line's weights come from."""
+        return 2 if self.fp8 or self.joins_halves else 1
+
+    @property
+    def part_bytes(self) -> int:
+        """Of one strip."""
+        return self.line_bytes // self.parts
+
+    @property
     def promotes(self) -> bool:
         """Whether each line's sums are added to float32 totals. FP8 multiplies keep only about 14 bits."""
         return self.factors_vary or self.fp8 is not None
+
+    @property
+    def promotes_by_token(self) -> bool:
+        return self.factors_vary and self.has_token_factors
 
     @property
     def has_careful_loop(self) -> bool:

@@ -1,0 +1,138 @@
+"""The producer warp: it finds the block's tiles, and copies each one's lines through the ring."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numbafp4.arithmetic.primitives import Int, i32, minimum
+from numbafp4.compat import inline
+from numbafp4.kernels.grid import quotient
+from numbafp4.kernels.hopper.ring import Position, first_position, ring_for
+from numbafp4.kernels.hopper.tile import HopperTile
+from numbafp4.kernels.tensor.lines import source_finder
+from numbafp4.kernels.tensor.scaling import span_finder
+from numbafp4.kernels.tensor.schedule import Work, scheduler
+from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.ptx import asynchronous as tma
+from numbafp4.ptx.warp import block_count, block_index, sync_warp
+from numbafp4.unroll import fold
+
+_NO_WORK = Work(*[i32(0)] * 6)
+
+
+@functools.cache
+def producer(tile: HopperTile, variant: Variant) -> Callable[[Any, Int, Int], None]:
+    """`run(problem, box, lane)`, where `box` is the rows in one copy, as the tensor map says."""
+    ring, blocks, stages = ring_for(tile), tile.blocks, tile.stages
+    full, empty, advance, announce = ring.full, ring.empty, ring.advance, ring.announce
+    survey, locate = scheduler(tile.tokens, tile.step, blocks * tile.strips)
+    copy_tile = _tile_copier(tile, variant)
+
+    @inline
+    def run(problem: Any, box: Int, lane: Int) -> None:
+        takers, index, position = (
+            quotient(block_count(), blocks),
+            quotient(block_index(), blocks),
+            first_position(),
+        )
+        plan = survey(problem.groups, problem.strips, takers, lane)
+        while True:
+            work = locate(problem.groups, problem.strips, plan, index, problem.panel)
+            if work.rows <= 0:
+                break
+            position = copy_tile(problem, _own_half(work) if blocks > 1 else work, box, lane, position)
+            index = i32(index + takers)
+        tma.barrier_wait(empty(position[0]), position[1] ^ 1)
+        if tma.elected():
+            announce(position[0], _NO_WORK)
+            tma.barrier_arrive(full(position[0]))
+        for _ in range(stages - 1 if blocks > 1 else 0):  # the block must outlive its partner's arrivals
+            position = advance(position)
+            tma.barrier_wait(empty(position[0]), position[1] ^ 1)
+
+    return run
+
+
+@inline
+def _own_half(work: Any) -> Work:
+    """Of a pair's strips. The second block may get none."""
+    is_second, first_half = block_index() & 1, (work.strips + 1) >> 1
+    strip, strips = i32(work.strip + is_second * first_half), i32((work.strips + 1 - is_second) >> 1)
+    return Work(work.expert, work.row, work.rows, strip, strips, work.only_band)
+
+
+def _tile_copier(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
+    ring, depth, blocks, parts = ring_for(tile), tile.depth, tile.blocks, variant.parts
+    x_line, w_line, full, empty = ring.x_line, ring.w_line, ring.full, ring.empty
+    advance, announce = ring.advance, ring.announce
+    part_bytes, has_one_box = tile.strips * variant.part_bytes, tile.tokens <= tile.box and blocks == 1
+    source_of, copy_box = source_finder(variant), tma.copy_box_to_pair if blocks > 1 else tma.copy_box
+    copy_factors, has_factors = _factor_copier(tile, variant), variant.promotes_by_token
+
+    @inline
+    def copy_line(i: Int, address: Int, context: Any) -> Int:
+        stage, count, line, w, policy, first_row, x_rows, box = context
+        if i == 0 or i < count:
+            if blocks == 1 or w.size:
+                tma.copy_bytes(w_line(stage, i), address, w.size, full(stage), policy)
+                if parts > 1:
+                    second = w_line(stage, i) + part_bytes
+                    tma.copy_bytes(second, address + w.part_step, w.size, full(stage), policy)
+            row = i32((block_index() & blocks - 1) * box)
+            while blocks == 1 or row < x_rows:
+                target, column = x_line(stage, i) + row * LINE_BYTES, (line + i) * (LINE_BYTES // 2)
+                copy_box(target, tma.tensor_map_address(), column, first_row + row, full(stage))
+                row = i32(row + blocks * box)
+                if has_one_box or row >= x_rows:
+                    break
+        return address + w.line_step
+
+    copy_stage = fold(copy_line, depth)
+
+    @inline
+    def copy_tile(problem: Any, work: Any, box: Int, lane: Int, position: Position) -> Position:
+        w, x_rows = source_of(problem, work), box
+        while x_rows < work.rows:
+            x_rows = i32(x_rows + box)
+        line, address, policy = i32(0), w.address, tma.cache_policy(work.only_band)
+        while line < problem.lines:
+            (stage, phase), count = position, minimum(depth, problem.lines - line)
+            tma.barrier_wait(empty(stage), phase ^ 1)
+            if has_factors:
+                copy_factors(stage, problem.factors, work.row, line, count, lane)
+            if tma.elected():
+                if line == 0:
+                    announce(stage, work)
+                tma.barrier_expect(full(stage), count * (parts * w.size + x_rows * LINE_BYTES))
+                copy_stage(address, (stage, count, line, w, policy, work.row, x_rows, box))
+            address += depth * w.line_step
+            line, position = i32(line + depth), advance(position)
+        return position
+
+    return copy_tile
+
+
+def _factor_copier(tile: HopperTile, variant: Variant) -> Callable[..., None]:
+    """A tile starts at any row, so its factors come a word at a time. A thread's four of 16 lie together."""
+    factor_line, full, span_of = ring_for(tile).factor_line, ring_for(tile).full, span_finder(variant)
+    tokens = tile.tokens
+
+    @inline
+    def copy_word(turn: Int, source: Int, context: Any) -> Int:
+        target, lane = context
+        if 32 * turn + 32 <= tokens or lane < 16:
+            tma.copy_word(target + 128 * turn, source + 128 * turn)
+        return source
+
+    copy_words = fold(copy_word, -(-tokens // 32))
+
+    @inline
+    def copy_factors(stage: Int, factors: Any, row: Int, line: Int, count: Int, lane: Int) -> None:
+        place = lane & 0b10001 | (lane & 0b110) << 1 | (lane & 0b1000) >> 2
+        for i in range(count):
+            source = factors.x + 4 * (span_of(line + i) * factors.x_step + row + lane)
+            copy_words(source, (factor_line(stage, i) + 4 * place, lane))
+        tma.barrier_expect_words(full(stage))
+        sync_warp()
+
+    return copy_factors

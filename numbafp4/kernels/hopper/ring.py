@@ -1,0 +1,90 @@
+"""The ring of stages in shared memory.
+
+A stage is known by its address, and a *position* is `(stage, phase)`. A stage's `full` barrier completes
+when its copies have landed, and its `empty` barrier when every consumer warp has finished with it. In a pair
+of blocks each producer writes to both rings, so `empty` waits for the consumers of both.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numbafp4.arithmetic.primitives import Int, i32, select
+from numbafp4.compat import inline
+from numbafp4.kernels.hopper.tile import HopperTile
+from numbafp4.kernels.tensor.schedule import Work
+from numbafp4.ptx import asynchronous
+from numbafp4.ptx.memory import load_words, shared_base, store_words
+
+Position = tuple[Int, Int]
+
+_load_record, _store_record = load_words("shared", 4), store_words("shared", 4)
+
+
+@inline
+def first_position() -> Position:
+    return shared_base(), i32(0)
+
+
+class Ring(NamedTuple):
+    x_line: Callable[[Int, Int], Int]
+    w_line: Callable[[Int, Int], Int]
+    factor_line: Callable[[Int, Int], Int]
+    full: Callable[[Int], Int]
+    empty: Callable[[Int], Int]
+    advance: Callable[[Position], Position]
+    initialise: Callable[[Int], None]
+    release: Callable[[Int, Int], None]
+    announce: Callable[[Int, Any], None]
+    next_work: Callable[[Position], Work]
+
+
+@functools.cache
+def ring_for(tile: HopperTile) -> Ring:
+    stages, stage_bytes, record_start = tile.stages, tile.stage_bytes, tile.operand_bytes
+    x_bytes, w_bytes, factor_bytes = tile.x_line_bytes, tile.w_line_bytes, tile.factor_bytes
+    w_start, factor_start = tile.depth * x_bytes, tile.depth * (x_bytes + w_bytes)
+    consumer_warps, is_paired = 4 * tile.consumers * tile.blocks, tile.blocks > 1
+
+    x_line = inline(lambda stage, line: i32(stage + line * x_bytes))
+    w_line = inline(lambda stage, line: i32(stage + w_start + line * w_bytes))
+    factor_line = inline(lambda stage, line: i32(stage + factor_start + line * factor_bytes))
+    record = inline(lambda stage: i32(stage + record_start))
+    full = inline(lambda stage: i32(stage + record_start + 16))
+    empty = inline(lambda stage: i32(stage + record_start + 24))
+
+    @inline
+    def advance(position: Position) -> Position:
+        stage, phase = position
+        wraps = stage == i32(shared_base() + (stages - 1) * stage_bytes)
+        return i32(select(wraps, shared_base(), stage + stage_bytes)), i32(phase ^ wraps)
+
+    @inline
+    def initialise(thread: Int) -> None:
+        if thread < stages:
+            stage = i32(shared_base() + thread * stage_bytes)
+            asynchronous.barrier_init(full(stage), 1)
+            asynchronous.barrier_init(empty(stage), consumer_warps)
+            asynchronous.fence_async_proxy()
+
+    @inline
+    def release(stage: Int, thread: Int) -> None:
+        """Once every lane of the warp has finished with the stage."""
+        if is_paired:
+            asynchronous.barrier_arrive_in_pair(empty(stage), i32(thread & 31))
+        else:
+            asynchronous.barrier_arrive_if(empty(stage), i32(thread & 31 == 0))
+
+    @inline
+    def announce(stage: Int, work: Any) -> None:
+        """Record the tile that starts in the stage."""
+        _store_record(record(stage), (work.expert, work.row, work.strip, i32(work.rows << 8 | work.strips)))
+
+    @inline
+    def next_work(position: Position) -> Work:
+        stage, phase = position
+        asynchronous.barrier_wait(full(stage), phase)
+        expert, row, strip, shape = _load_record(record(stage))
+        return Work(expert, row, i32(shape >> 8), strip, i32(shape & 0xFF), i32(0))
+
+    return Ring(x_line, w_line, factor_line, full, empty, advance, initialise, release, announce, next_work)
