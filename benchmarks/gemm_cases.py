@@ -1,20 +1,52 @@
 """Inputs and expected results for the GPU product benchmarks."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
-from benchmarks.gemm_peers import Call, decoded
+import numbafp4 as nf
 from benchmarks.routing import Layer, expert_counts
+
+Call = Callable[[], torch.Tensor]
 
 # Well past the 50 MB of an H100's L2.
 _ROTATED_BYTES = 140e6
+_E4M3 = torch.float8_e4m3fn
 
 
-def random_weights(layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
-    options = {"dtype": torch.uint8, "device": "cuda"}
-    data = torch.randint(0, 256, (layer.experts, layer.n, layer.k // 2), **options)
-    return data, torch.randint(118, 124, (layer.experts, layer.n, layer.k // 32), **options)
+def random_weights(layer: Layer, format: str = "mxfp4") -> nf.QuantizedArray:
+    """`"mxfp4"` and `"nvfp4"` have random codes, and `"fp8"` has a scale for each row."""
+    experts, n, k, _ = layer
+    if format == "fp8":
+        values = torch.randn(experts, n, k, dtype=torch.bfloat16, device="cuda")
+        return nf.quantize(values.mul_(0.02), format, block="row")
+
+    def random_bytes(low: int, high: int, length: int) -> torch.Tensor:
+        return torch.randint(low, high, (experts, n, length), dtype=torch.uint8, device="cuda")
+
+    data = random_bytes(0, 256, k // 2)
+    if format == "mxfp4":
+        return nf.QuantizedArray(format, data, random_bytes(118, 124, k // 32))
+    global_scale = 1e-4 * (1 + torch.rand(experts, device="cuda"))
+    return nf.QuantizedArray(format, data, random_bytes(0x50, 0x7F, k // 16), global_scale)
+
+
+def decoded(q: nf.QuantizedArray) -> torch.Tensor:
+    """One matrix in float32, decoded by PyTorch alone."""
+    if q.format.name == "fp8":
+        values, scales = q.data.view(_E4M3).float(), q.scales
+    else:
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cuda")
+        codes = torch.stack([q.data & 0xF, q.data >> 4], dim=-1).flatten(-2).int()
+        values, is_mx = torch.cat([magnitudes, -magnitudes])[codes], q.global_scale is None
+        scales = torch.exp2(q.scales - 127.0) if is_mx else q.scales.view(_E4M3).float() * q.global_scale
+    blocks = values.view(scales.shape[0], -1, scales.shape[1], values.shape[1] // scales.shape[1])
+    return (blocks * scales[:, None, :, None]).view_as(values)
+
+
+def offsets_of(counts: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
 
 
 def copies_needed(layer: Layer, busy_experts: int, bits: float = 4.25) -> int:
@@ -22,21 +54,23 @@ def copies_needed(layer: Layer, busy_experts: int, bits: float = 4.25) -> int:
     return max(2, math.ceil(2 * _ROTATED_BYTES / (busy_experts * layer.n * layer.k * bits / 8)))
 
 
+def check(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
+    """Every element, to a few roundings of bfloat16."""
+    error = (result.reshape(expected.shape) - expected).abs_()
+    if not (error <= 2**-6 * (expected.abs() + expected.std())).all():
+        raise AssertionError(f"{name} gave a wrong result: the largest error is {error.max().item()}")
+
+
 class Case:
-    def __init__(
-        self, layer: Layer, tokens: int, routing: str, data: torch.Tensor, scales: torch.Tensor
-    ) -> None:
+    def __init__(self, layer: Layer, tokens: int, routing: str, q: nf.QuantizedArray) -> None:
         counts = expert_counts(layer, tokens, routing).tolist()
         self.counts = torch.tensor(counts, device="cuda")
         self.busy_experts = sum(map(bool, counts))
         self.x = torch.randn(sum(counts), layer.k, device="cuda").bfloat16()
         self.out = torch.empty(sum(counts), layer.n, dtype=torch.bfloat16, device="cuda")
-        groups = zip(self.x.split(counts), data, scales, strict=True)
-        self.expected = torch.cat([rows.float() @ decoded(d, s).T for rows, d, s in groups if len(rows)])
+        groups = enumerate(self.x.split(counts))
+        self.expected = torch.cat([rows.float() @ decoded(q[e]).T for e, rows in groups if len(rows)])
 
     def check(self, name: str, call: Call) -> None:
-        """Every element, to a few roundings of bfloat16."""
         self.out.fill_(torch.nan)
-        error = (call().reshape(self.expected.shape) - self.expected).abs_()
-        if not (error <= 2**-6 * (self.expected.abs() + self.expected.std())).all():
-            raise AssertionError(f"{name} gave a wrong result: the largest error is {error.max().item()}")
+        check(name, call(), self.expected)

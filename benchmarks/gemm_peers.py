@@ -10,59 +10,50 @@ from collections.abc import Callable
 import torch
 
 import numbafp4 as nf
+from benchmarks.gemm_cases import Call, decoded, offsets_of
 
-Call = Callable[[], torch.Tensor]
 Binder = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Call]
 
 
-def decoded(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """One expert's weights in float32, decoded by PyTorch alone."""
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=data.device)
-    codes = torch.stack([data & 0xF, data >> 4], dim=-1).flatten(-2).int()
-    return torch.cat([values, -values])[codes] * torch.exp2(scales - 127.0).repeat_interleave(32, dim=-1)
-
-
-def _offsets(counts: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-
-
-def numbafp4(data: torch.Tensor, scales: torch.Tensor, row_counts: list[int]) -> Binder:
-    w = nf.prepare(nf.QuantizedArray("mxfp4", data, scales))
+def numbafp4(q: nf.QuantizedArray, row_counts: list[int]) -> Binder:
+    w = nf.prepare(q)
 
     def bind(x: torch.Tensor, counts: torch.Tensor, out: torch.Tensor) -> Call:
-        offsets = _offsets(counts)
+        offsets = offsets_of(counts)
         return lambda: nf.grouped_gemm(x, w, offsets=offsets, out=out)
 
     return bind
 
 
-def humming(data: torch.Tensor, scales: torch.Tensor, row_counts: list[int]) -> Binder:
+def humming(q: nf.QuantizedArray, row_counts: list[int]) -> Binder:
+    """Weights of two dimensions make a dense layer, which ignores the counts."""
     from humming.config import GemmType
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    experts, n, half_k = data.shape
+    n, k = q.shape[-2:]
+    experts, kind = (q.shape[0], GemmType.GROUPED_CONTIGUOUS) if q.ndim == 3 else (None, GemmType.DENSE)
     with torch.device("cuda"):
         layer = HummingLayer(
             shape_n=n,
-            shape_k=2 * half_k,
+            shape_k=k,
             num_experts=experts,
             weight_config={"quant_method": "mxfp4"},
             pad_n_to_multiple=256,  # other paddings cost it 20%
             pad_k_to_multiple=64,
             torch_dtype=torch.bfloat16,
         )
-    layer.load_from_tensors({"weight": data, "weight_scale": scales})
+    layer.load_from_tensors({"weight": q.data.clone(), "weight_scale": q.scales.clone()})
     layer.transform()
     # Its own choices, less those for row counts that never occur, which it would also compile.
-    choices = get_heuristics_config(layer.humming_config, gemm_type=GemmType.GROUPED_CONTIGUOUS)
+    choices = get_heuristics_config(layer.humming_config, gemm_type=kind)
     tuning = json.dumps(
         [entry for entry in choices if any(entry[0] <= rows <= entry[1] for rows in row_counts)]
     )
-    compute = json.dumps({"gemm_type": "grouped_contiguous"})
+    compute = json.dumps({"gemm_type": kind.value})
 
     def bind(x: torch.Tensor, counts: torch.Tensor, out: torch.Tensor) -> Call:
-        offsets = _offsets(counts)
+        offsets = offsets_of(counts) if experts else None
         return lambda: layer(
             x, outputs=out, expert_layout=offsets, compute_config=compute, tuning_config=tuning
         )
@@ -70,16 +61,16 @@ def humming(data: torch.Tensor, scales: torch.Tensor, row_counts: list[int]) -> 
     return bind
 
 
-def triton_kernels(data: torch.Tensor, scales: torch.Tensor, row_counts: list[int]) -> Binder:
+def triton_kernels(q: nf.QuantizedArray, row_counts: list[int]) -> Binder:
     from triton_kernels.matmul_ogs import PrecisionConfig, RoutingData, matmul_ogs
     from triton_kernels.tensor import FP4, convert_layout, make_ragged_tensor_metadata, wrap_torch_tensor
     from triton_kernels.tensor_details import layout
 
     value_layout, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
     scale_layout, scale_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=4)
-    w = convert_layout(wrap_torch_tensor(data.mT, dtype=FP4), value_layout, **value_options)
+    w = convert_layout(wrap_torch_tensor(q.data.clone().mT, dtype=FP4), value_layout, **value_options)
     precision = PrecisionConfig(
-        weight_scale=convert_layout(wrap_torch_tensor(scales.mT), scale_layout, **scale_options)
+        weight_scale=convert_layout(wrap_torch_tensor(q.scales.clone().mT), scale_layout, **scale_options)
     )
 
     def bind(x: torch.Tensor, counts: torch.Tensor, out: torch.Tensor) -> Call:
@@ -90,11 +81,11 @@ def triton_kernels(data: torch.Tensor, scales: torch.Tensor, row_counts: list[in
     return bind
 
 
-def torch_grouped_mm(data: torch.Tensor, scales: torch.Tensor, row_counts: list[int]) -> Binder:
+def torch_grouped_mm(q: nf.QuantizedArray, row_counts: list[int]) -> Binder:
     """On weights decoded to bfloat16 beforehand."""
-    w = torch.empty((*data.shape[:2], 2 * data.shape[2]), dtype=torch.bfloat16, device=data.device)
+    w = torch.empty(q.shape, dtype=torch.bfloat16, device="cuda")
     for expert in range(len(w)):
-        w[expert] = decoded(data[expert], scales[expert])
+        w[expert] = decoded(q[expert])
 
     def bind(x: torch.Tensor, counts: torch.Tensor, out: torch.Tensor) -> Call:
         ends = counts.cumsum(0).int()

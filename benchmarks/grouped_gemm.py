@@ -18,21 +18,19 @@ _WIDTHS = (8, 4, 6, 6, 6)
 
 
 def measure_layer(layer: Layer, routings: list[str], missing: dict[str, str]) -> Iterator[dict[str, Any]]:
-    data, scales = random_weights(layer)
+    q = random_weights(layer)
     row_counts = [layer.top_k * tokens for tokens in TOKENS]
     bits = {name: 16 if name == "_grouped_mm" else 4.25 for name in CONTENDERS}
     binders = {}
     for name in (name for name in CONTENDERS if name not in missing):
         copies = copies_needed(layer, layer.top_k, bits[name])
         try:
-            binders[name] = [
-                CONTENDERS[name](data.clone(), scales.clone(), row_counts) for _ in range(copies)
-            ]
+            binders[name] = [CONTENDERS[name](q, row_counts) for _ in range(copies)]
         except ImportError as error:
             missing[name] = str(error)
             print(f"skipping {name}: {error}")
     for routing, tokens in itertools.product(routings, TOKENS):
-        case, times = Case(layer, tokens, routing, data, scales), {}
+        case, times = Case(layer, tokens, routing, q), {}
         for name, copies in binders.items():
             used = copies[: copies_needed(layer, case.busy_experts, bits[name])]
             calls = [bind(case.x, case.counts, case.out) for bind in used]

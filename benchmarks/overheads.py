@@ -28,7 +28,7 @@ print(time.perf_counter() - start)
 
 def host_microseconds() -> dict[str, float]:
     """Calls are queued in bursts that the driver's queue can hold, so none waits for the GPU."""
-    w = nf.prepare(nf.QuantizedArray("mxfp4", *random_weights(Layer(32, 5760, 2880, 4))))
+    w = nf.prepare(random_weights(Layer(32, 5760, 2880, 4)))
     pool, offsets = torch.randn(4000, 2880, device="cuda").bfloat16(), torch.arange(33, device="cuda")
     out = torch.empty(len(pool), 5760, dtype=pool.dtype, device="cuda")
     nf.grouped_gemm(pool[:32], w, offsets=offsets, out=out[:32])
@@ -60,7 +60,7 @@ def first_calls() -> dict[str, float]:
 
 
 def preparing() -> dict[str, float]:
-    resident = nf.QuantizedArray("mxfp4", *random_weights(Layer(128, 5760, 2880, 4)))
+    resident = random_weights(Layer(128, 5760, 2880, 4))
     figures = {}
     for place, q in {"GPU": resident, "host": resident.to("cpu")}.items():
         torch.cuda.empty_cache()

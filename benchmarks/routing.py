@@ -22,10 +22,14 @@ MODELS = {
 }
 
 
-def expert_counts(layer: Layer, tokens: int, routing: str = "uniform") -> np.ndarray:
+def expert_ids(layer: Layer, tokens: int, routing: str = "uniform") -> np.ndarray:
     """Under skewed routing an expert's popularity is 1 / its rank, and ranks are in no order."""
     rng = np.random.default_rng(0)
     draws = rng.random((tokens, layer.experts))
     if routing == "skewed":
         draws = -np.log(draws) * (1 + rng.permutation(layer.experts))
-    return np.bincount(draws.argsort(1)[:, : layer.top_k].ravel(), minlength=layer.experts)
+    return draws.argsort(1)[:, : layer.top_k]
+
+
+def expert_counts(layer: Layer, tokens: int, routing: str = "uniform") -> np.ndarray:
+    return np.bincount(expert_ids(layer, tokens, routing).ravel(), minlength=layer.experts)

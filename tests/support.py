@@ -81,6 +81,14 @@ def assert_close_product(actual, x, q, counts, bias=None, compute_dtype=BFLOAT16
     assert (np.abs(actual.astype(np.float64) - exact) <= bound).all()
 
 
+def assert_near(actual, expected, tolerance=2**-6):
+    """Each token against its own size, since an activation may round to either of two neighbours."""
+    assert actual.shape == expected.shape
+    assert (
+        np.abs(actual - expected) <= tolerance * np.abs(expected).max(axis=-1, keepdims=True, initial=0)
+    ).all()
+
+
 def assert_same_quantized(actual, expected):
     """Byte for byte, so that the bits of NaN scales count too."""
     assert (actual.shape, actual.axis % len(actual.shape)) == (

@@ -104,16 +104,17 @@ VARIANTS = [
 ]
 
 
+HOPPER_TILES = hopper_tile.TILES + hopper_tile.PROMOTING_TILES
+# The tile on which each variant is assembled by default: every tile, and the tightest for registers.
+COVERING = (6, 0, 1, 2, 3, 4, 6, 7, 7, 5, 2, 0, 6)
+
+
 @pytest.mark.parametrize(
     ("tile", "variant"),
     [
-        pytest.param(
-            fitted,
-            variant,
-            marks=() if (i + 2 - turn) % len(hopper_tile.TILES) == 0 or (i, turn) == (0, 6) else exhaustive,
-        )
-        for turn, tile in enumerate(hopper_tile.TILES)
-        for i, variant in enumerate(VARIANTS)
+        pytest.param(fitted, variant, marks=() if turn == usual else exhaustive)
+        for turn, tile in enumerate(HOPPER_TILES)
+        for variant, usual in zip(VARIANTS, COVERING, strict=True)
         if (fitted := hopper_tile.fitted(tile, variant))
     ],
 )

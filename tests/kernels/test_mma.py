@@ -7,11 +7,13 @@ import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.kernels import gemm
 from numbafp4.kernels.mma.tile import TILES
+from numbafp4.operands import Packed, Weights
 from tests.machine import modelled
 from tests.support import (
     BFLOAT16,
     BLOCK_FORMATS,
     assert_exact_product,
+    assert_near,
     every_weight,
     exact_operand,
     small_integers,
@@ -71,3 +73,22 @@ def test_a_sample_of_all_codes_and_scales(format, unusual):
 def test_quantised_activations(rng, architecture, weights, activations):
     q, x = exact_operand(rng, (1, 3, 161), *weights), exact_operand(rng, (18, 161), *activations)
     assert_exact_product(on_models(architecture, TILES[1], x, q, [18]), x, q, [18])
+
+
+@pytest.mark.parametrize(
+    ("activation", "format", "block", "width"),
+    [("gpt-oss", "mxfp4", None, 35), ("swiglu", "mxfp4", None, 80), ("swiglu", "fp8", "row", 16)],
+)
+def test_activations_in_the_epilogue(rng, activation, format, block, width):
+    """The reference's second product is the identity, so its layer gives the activations."""
+    q, x = exact_operand(rng, (1, 2 * width, 8), format, block), small_integers(rng, (11, 8))
+    bias = small_integers(rng, (1, 2 * width), np.float32)
+    out = np.full((11, width), np.nan, np.float32)
+    with modelled("sm_80", allows_portable=True) as queue, gemm.forced(TILES[1]):
+        weights = Weights(q._blocking, Packed(q._blocking, q.data, q.scales), bias)
+        y = queue.resident(out)
+        gemm.multiply(queue, queue.resident(x), weights, None, y, BFLOAT16, activation)
+        queue.download(y, out)
+    layers, ids = (reference.dequantize(q), np.eye(width)[None]), np.zeros((11, 1), int)
+    options = {"activation": activation, "gate_up_bias": bias, "compute_dtype": np.float32}
+    assert_near(out, reference.moe(x, *layers, ids, ids + 1, **options), 1e-5)

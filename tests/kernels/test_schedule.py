@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from numbafp4.formats import E2M1, E8M0
 from numbafp4.kernels.hopper import cost
-from numbafp4.kernels.hopper.tile import TILES
+from numbafp4.kernels.hopper.tile import PROMOTING_TILES, TILES
 from numbafp4.kernels.slabs import Codes
 from numbafp4.kernels.tensor import schedule
 from numbafp4.kernels.tensor.variant import Variant
@@ -17,9 +17,9 @@ from tests.machine import Block
 from tests.support import BFLOAT16
 
 
-def scheduled(tile, groups, are_counts, rows, strips, blocks):
+def scheduled(tile, groups, are_counts, rows, strips, blocks, panel=1):
     """Every tile that the scheduler hands out, as one warp finds them."""
-    survey, locate = schedule.scheduler(tile.tokens, tile.step, tile.strips)
+    survey, locate = schedule.scheduler(tile.tokens, tile.step, tile.strips * tile.blocks)
     array = DeviceArray(groups.ctypes.data, groups.shape, groups.dtype, 0, groups)
     experts = len(groups) - (not are_counts)
     described = schedule.Groups(
@@ -28,7 +28,7 @@ def scheduled(tile, groups, are_counts, rows, strips, blocks):
 
     def warp():
         plan, tiles = survey(described, strips, blocks, current_thread.get().lane), []
-        while (work := locate(described, strips, plan, len(tiles))).rows > 0:
+        while (work := locate(described, strips, plan, len(tiles), panel)).rows > 0:
             tiles.append(work)
         return tiles
 
@@ -39,24 +39,31 @@ def scheduled(tile, groups, are_counts, rows, strips, blocks):
 
 @settings(max_examples=25)
 @given(
-    tile=st.sampled_from(TILES),
+    tile=st.sampled_from(TILES + PROMOTING_TILES),
     counts=st.lists(st.sampled_from([0, 0, 0, 0, 1, 17, 100]), min_size=1, max_size=40),
-    strips=st.integers(1, 4),
+    strips=st.integers(1, 5),
+    panel=st.sampled_from([1, 3]),
     blocks=st.sampled_from([1, 5, 132]),
     are_counts=st.booleans(),
     dtype=st.sampled_from(["i2", "u2", "i4", "u4", "i8"]),
 )
-def test_tiles_cover_the_output_exactly_once(tile, counts, strips, blocks, are_counts, dtype):
+def test_tiles_cover_the_output_exactly_once(tile, counts, strips, panel, blocks, are_counts, dtype):
     groups = np.array(counts if are_counts else np.cumsum([0, *counts]), dtype)
     owners, visits = np.repeat(np.arange(len(counts)), counts), np.zeros((sum(counts), strips), int)
     for expert, row, rows, strip, width, _ in scheduled(
-        tile, groups, are_counts, sum(counts), strips, blocks
+        tile, groups, are_counts, sum(counts), strips, blocks, panel
     ):
         assert rows <= tile.tokens
-        assert 0 < width <= min(tile.strips, strips - strip)
+        assert 0 < width <= min(tile.strips * tile.blocks, strips - strip)
         assert owners[row : row + rows].tolist() == [expert] * rows
         visits[row : row + rows, strip : strip + width] += 1
     assert (visits == 1).all()
+
+
+def test_a_panel_is_walked_down_its_bands():
+    tiles = scheduled(TILES[0], np.array([5 * 16]), True, rows=80, strips=2, blocks=1, panel=2)
+    order = [(work.row // 16, work.strip) for work in tiles]
+    assert order == [(0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (3, 0), (2, 1), (3, 1), (4, 0), (4, 1)]
 
 
 @settings(max_examples=25)

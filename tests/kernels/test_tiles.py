@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 
 import numbafp4 as nf
+import numbafp4_reference as reference
 from numbafp4.kernels import gemm
 from numbafp4.kernels.hopper import tile as hopper
 from numbafp4.kernels.mma import tile as mma
 from numbafp4.kernels.portable import gemm as portable
+from numbafp4.kernels.tensor import schedule
 from tests.support import (
     BFLOAT16,
     assert_close_product,
     assert_exact_product,
+    assert_near,
     exact_operand,
     on_gpu,
     on_host,
@@ -23,7 +26,7 @@ from tests.support import (
 TILES = [
     *[
         pytest.param(tile, marks=pytest.mark.hopper, id=f"hopper-{tile.strips}x{tile.tokens}")
-        for tile in hopper.TILES
+        for tile in hopper.TILES + hopper.PROMOTING_TILES
     ],
     *[pytest.param(tile, marks=pytest.mark.gpu, id=f"mma-{tile.strips}x{tile.tokens}") for tile in mma.TILES],
     *[pytest.param(tile, marks=pytest.mark.gpu, id=f"portable-{tile.rows}") for tile in portable.TILES],
@@ -100,6 +103,31 @@ def test_other_decoders_and_factors(tile, weights, activations):
             else small_integers(rng, (sum(counts), k))
         )
         assert_exact_product(multiply(tile, x, q, counts, bias), x, q, counts, bias)
+
+
+@pytest.mark.parametrize("tile", TILES[: -len(portable.TILES)])
+@pytest.mark.parametrize("activation", ["gpt-oss", "swiglu"])
+def test_activations_in_the_epilogue(tile, activation):
+    rng = np.random.default_rng(5)
+    for tokens, width in [(700, 208), (9, 16), (100, 1456)]:
+        layers = [random_weights(rng, shape, (121, 125)) for shape in ((5, 2 * width, 200), (5, 70, width))]
+        x, ids = small_integers(rng, (tokens, 200), np.float32), rng.integers(0, 5, (tokens, 2))
+        options = {"activation": activation, "gate_up_bias": small_integers(rng, (5, 2 * width))}
+        with gemm.forced(tile):
+            y = nf.moe(x, *layers, ids, np.ones(ids.shape), **options, device="cuda")
+        assert_near(
+            y, reference.moe(x, *map(reference.dequantize, layers), ids, np.ones(ids.shape), **options)
+        )
+
+
+@pytest.mark.parametrize("tile", TILES[: -len(portable.TILES)])
+def test_tiles_taken_in_panels(tile):
+    rng, counts = np.random.default_rng(6), [2500, 1100]
+    q, x = random_weights(rng, (2, 16000, 64)), small_integers(rng, (sum(counts), 64), np.float32)
+    assert schedule.panel_height(1800, 16000 * 34) > 1
+    weights = reference.dequantize(q)
+    expected = np.concatenate([x[:2500] @ weights[0].T, x[2500:] @ weights[1].T])
+    assert np.array_equal(on_host(multiply(tile, x, q, counts)), expected)
 
 
 @pytest.mark.gpu

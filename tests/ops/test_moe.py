@@ -6,14 +6,16 @@ import pytest
 import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.compat import SIMULATED
-from tests.support import BFLOAT16, DATA, on_gpu, on_host
+from tests.support import BFLOAT16, DATA, assert_near, on_gpu, on_host
 
 ACTIVATIONS = ["gpt-oss", "swiglu"]
 
 
-def make_layer(rng, tokens=3 if SIMULATED else 50, top_k=2, format="mxfp4", hadamard=False, experts=3):
+def make_layer(
+    rng, tokens=3 if SIMULATED else 50, top_k=2, format="mxfp4", hadamard=False, experts=3, spare=0
+):
     """Positional arguments and biases. Some gates pass the limit of 7."""
-    k, width, n = (16, 16, 5) if SIMULATED else (96, 80, 1100)
+    k, width, n = (16, 16, 5) if SIMULATED else (96, 80 + spare, 1100)
     gate_up, down = (
         nf.quantize(rng.standard_normal((experts, *shape)) * 4 / shape[1] ** 0.5, format, hadamard=hadamard)
         for shape in ((2 * width, k), (n, width))
@@ -29,14 +31,6 @@ def make_layer(rng, tokens=3 if SIMULATED else 50, top_k=2, format="mxfp4", hada
 def expected_of(arguments, **options):
     x, gate_up, down, ids, shares = arguments
     return reference.moe(x, reference.dequantize(gate_up), reference.dequantize(down), ids, shares, **options)
-
-
-def assert_near(actual, expected, tolerance=2**-6):
-    """Each token against its own size, since an activation may round to either of two neighbours."""
-    assert actual.shape == expected.shape
-    assert (
-        np.abs(actual - expected) <= tolerance * np.abs(expected).max(axis=-1, keepdims=True, initial=0)
-    ).all()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -57,6 +51,14 @@ def test_any_number_of_tokens_and_choices(device, rng, tokens, top_k):
     y = nf.moe(*arguments, activation="gpt-oss", device=device)
     assert_near(y, expected_of(arguments, activation="gpt-oss"))
     assert SIMULATED or y.tobytes() == nf.moe(*arguments, activation="gpt-oss", device=device).tobytes()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("format", "spare"), [("mxfp4", 3), ("fp8", 0), ("mxfp8", 16)])
+def test_other_widths_and_formats(fast_device, rng, activation, format, spare):
+    arguments, biases = make_layer(rng, format=format, spare=spare)
+    options = {"activation": activation, **biases}
+    assert_near(nf.moe(*arguments, **options, device=fast_device), expected_of(arguments, **options))
 
 
 def test_hadamard_weights(device, rng):

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from numbafp4.kernels.hopper.tile import TILES, HopperTile, fitted
+from numbafp4.kernels.hopper.tile import PROMOTING_TILES, TILES, HopperTile, fitted
 from numbafp4.kernels.tensor.schedule import busy_experts, expected_bands
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 
@@ -25,17 +25,18 @@ _MEMORY_RATE = 1800
 def choose_tile(
     variant: Variant, rows: int, experts: int, strips: int, lines: int, multiprocessors: int
 ) -> HopperTile:
-    # The last tiles are for sums that take twice the registers.
-    tiles = filter(None, (fitted(tile, variant) for tile in (TILES if variant.promotes else TILES[:-2])))
-    return min(tiles, key=lambda tile: cycles(tile, rows, experts, strips, lines, multiprocessors))
+    tiles = filter(None, (fitted(tile, variant) for tile in TILES + PROMOTING_TILES * variant.promotes))
+    return min(tiles, key=lambda tile: cycles(tile, variant, rows, experts, strips, lines, multiprocessors))
 
 
-def cycles(tile: HopperTile, rows: int, experts: int, strips: int, lines: int, multiprocessors: int) -> float:
+def cycles(
+    tile: HopperTile, variant: Variant, rows: int, experts: int, strips: int, lines: int, multiprocessors: int
+) -> float:
     bands = expected_bands(rows, experts, tile.tokens)
     total = sum(count for count, _ in bands)
 
     def tile_cycles(own_strips: int) -> float:
-        mean = sum(count * _line_cycles(tile, height, own_strips) for count, height in bands) / total
+        mean = sum(count * _line_cycles(tile, variant, height, own_strips) for count, height in bands) / total
         return mean * lines + _TILE + _TEAMWORK * (tile.teams - 1)
 
     waves, rest = divmod(round(total) * math.ceil(strips / tile.strips), multiprocessors)
@@ -46,11 +47,14 @@ def cycles(tile: HopperTile, rows: int, experts: int, strips: int, lines: int, m
     return (compute**4 + memory**4) ** 0.25  # the two overlap, though not perfectly
 
 
-def _line_cycles(tile: HopperTile, rows: float, strips: int) -> float:
+def _line_cycles(tile: HopperTile, variant: Variant, rows: float, strips: int) -> float:
     width = math.ceil(rows / tile.step) * tile.step
     overhead = _JUMP * (len(tile.widths) > 1) + _STAGE * tile.teams / tile.depth
+    # Every sum is promoted, whatever the width.
+    promotion = tile.tokens / 2 * (variant.promotes + variant.promotes_by_token)
+    x_bytes = math.ceil(rows / tile.box) * tile.box * LINE_BYTES / tile.blocks
     return max(
-        (_LATENCY + _LATENCY_PER_TOKEN * width + 2 * overhead) / tile.teams,
-        strips * math.hypot(_ISSUE + overhead, _TENSOR_PER_TOKEN * width),
-        (strips * tile.line_bytes + math.ceil(rows / tile.box) * tile.box * LINE_BYTES) / _COPY_RATE,
+        (_LATENCY + _LATENCY_PER_TOKEN * width + 2 * overhead + promotion) / tile.teams,
+        strips * math.hypot(_ISSUE + overhead + promotion, _TENSOR_PER_TOKEN * width),
+        (strips * tile.line_bytes + x_bytes) / _COPY_RATE,
     )

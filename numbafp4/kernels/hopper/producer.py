@@ -127,11 +127,18 @@ def _factor_copier(tile: HopperTile, variant: Variant) -> Callable[..., None]:
     copy_words = fold(copy_word, -(-tokens // 32))
 
     @inline
+    def copy_line(i: Int, start: Int, context: Any) -> Int:
+        stage, step, line, count, lane = context
+        if i == 0 or i < count:
+            place = lane & 0b10001 | (lane & 0b110) << 1 | (lane & 0b1000) >> 2
+            copy_words(start + span_of(line + i) * step, (factor_line(stage, i) + 4 * place, lane))
+        return start
+
+    copy_stage = fold(copy_line, tile.depth)
+
+    @inline
     def copy_factors(stage: Int, factors: Any, row: Int, line: Int, count: Int, lane: Int) -> None:
-        place = lane & 0b10001 | (lane & 0b110) << 1 | (lane & 0b1000) >> 2
-        for i in range(count):
-            source = factors.x + 4 * (span_of(line + i) * factors.x_step + row + lane)
-            copy_words(source, (factor_line(stage, i) + 4 * place, lane))
+        copy_stage(factors.x + 4 * (row + lane), (stage, 4 * factors.x_step, line, count, lane))
         tma.barrier_expect_words(full(stage))
         sync_warp()
 

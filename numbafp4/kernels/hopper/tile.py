@@ -82,9 +82,9 @@ TILES = (
     HopperTile(strips=2, tokens=96, step=8, box=32, depth=2, stages=5, teams=2),
     HopperTile(strips=3, tokens=96, step=8, box=16, depth=3, stages=4),
     HopperTile(strips=3, tokens=192, step=8, box=48, depth=1, stages=7),
-    HopperTile(strips=2, tokens=160, step=16, box=32, depth=1, stages=6),
-    HopperTile(strips=2, tokens=192, step=16, box=48, depth=1, stages=5, blocks=2),
 )
+# For sums that are promoted, and so take twice the registers.
+PROMOTING_TILES = (HopperTile(strips=2, tokens=192, step=16, box=48, depth=1, stages=5, blocks=2),)
 
 
 def registers_needed(tile: HopperTile, variant: Variant) -> int:
