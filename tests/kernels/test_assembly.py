@@ -122,7 +122,7 @@ def test_the_hopper_kernel(tile, variant, tmp_path):
     _, cubin, report = assembled(hopper.gemm_kernel(tile, variant), "sm_90a")
     sass = disassembled(cubin, tmp_path)
     assert tile.shared_bytes <= 227 << 10
-    assert "0 bytes stack frame, 0 bytes spill stores" in report
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report
     assert "serialized" not in report
     # Multiplies go in groups of four, and only the last of a group signals that it has finished.
     multiplies = re.findall(r"QGMMA.*" if variant.fp8 else r"HGMMA.*", sass)
@@ -150,7 +150,7 @@ def test_the_mma_kernel(tile, variant, architecture):
         <= (99 if architecture[3:5] in ("86", "89", "12") else 227) << 10
     )
     assert ("m16n8k32" if variant.fp8 else "m16n8k16") in ptx
-    assert "0 bytes spill stores" in report
+    assert ", 0 bytes spill stores" in report
 
 
 def test_an_instruction_is_refused_where_it_does_not_exist():

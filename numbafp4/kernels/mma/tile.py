@@ -53,6 +53,8 @@ TILES = (
 def fitted(tile: MmaTile, variant: Variant, architecture: str) -> MmaTile:
     """With fewer stages, and then fewer blocks, until they fit the architecture's shared memory."""
     tile = dataclasses.replace(tile, line_bytes=variant.line_bytes)
+    if variant.promotes and tile.strips > 1:  # or it would spill
+        tile = dataclasses.replace(tile, strips=2, tokens=min(tile.tokens, 48), resident=2)
     while tile.resident * (tile.shared_bytes + _RESERVED_BYTES) > SHARED_BYTES[architecture]:
         smaller = {"stages": tile.stages - 1} if tile.stages > 3 else {"resident": tile.resident - 1}
         tile = dataclasses.replace(tile, **smaller)
