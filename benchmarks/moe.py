@@ -47,7 +47,7 @@ def measure_model(first: Layer, second: Layer) -> Iterator[dict[str, Any]]:
         offsets = offsets_of(ids.flatten().bincount(minlength=first.experts))
         for i, layer in enumerate((first, second)):
             multiply = functools.partial(
-                nf.grouped_gemm, offsets=offsets, out=rows.new_empty(len(rows), layer.n)
+                nf.grouped_gemm, offsets=offsets, bias=biases[i], out=rows.new_empty(len(rows), layer.n)
             )
             products.append(microseconds([functools.partial(multiply, rows, pair[i]) for pair in used]))
         print_row(first.experts, tokens, whole, *products, whole / sum(products), whole - sum(products))

@@ -181,7 +181,8 @@ def test_the_portable_kernels_hold_no_inline_ptx(architecture):
         routing.count_kernel(INT64),
         routing.gather_kernel(INT64, np.dtype(np.uint64)),
         mixing.activate_kernel("swiglu", BFLOAT16),
-        mixing.combine_kernel(BFLOAT16, FLOAT32, BFLOAT16),
+        mixing.combine_kernel(BFLOAT16, FLOAT32, BFLOAT16, 4),
+        mixing.combine_kernel(FLOAT32, BFLOAT16, FLOAT16, 1),
         convert.convert_kernel(FLOAT64, BFLOAT16),
         elements.encode_kernel(
             np.dtype(np.uint64), rounder(E2M1, "stochastic_fast", architecture, bits="given")

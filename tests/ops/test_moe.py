@@ -6,7 +6,7 @@ import pytest
 import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.compat import SIMULATED
-from tests.support import BFLOAT16, DATA, assert_near, on_gpu, on_host
+from tests.support import BFLOAT16, DATA, assert_near, assert_same, on_gpu, on_host
 
 ACTIVATIONS = ["gpt-oss", "swiglu"]
 
@@ -59,6 +59,15 @@ def test_other_widths_and_formats(fast_device, rng, activation, format, spare):
     arguments, biases = make_layer(rng, format=format, spare=spare)
     options = {"activation": activation, **biases}
     assert_near(nf.moe(*arguments, **options, device=fast_device), expected_of(arguments, **options))
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+def test_results_of_16_bits_are_the_float32_ones_rounded(device, rng, dtype):
+    arguments, _ = make_layer(rng, top_k=5)
+    arguments[2] = nf.quantize(nf.dequantize(arguments[2])[:, : 4 if SIMULATED else None], "mxfp4")
+    wide, narrow = (nf.moe(*arguments, activation="gpt-oss", dtype=d, device=device) for d in ("f4", dtype))
+    assert_near(wide, expected_of(arguments, activation="gpt-oss"))
+    assert_same(narrow, wide.astype(dtype))
 
 
 def test_hadamard_weights(device, rng):

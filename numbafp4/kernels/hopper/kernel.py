@@ -8,14 +8,14 @@ from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import import_cuda, inline
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.cost import choose_tile
-from numbafp4.kernels.hopper.mainloop import Role, idle_loop, mainloop
+from numbafp4.kernels.hopper.mainloop import idle_loop, mainloop
 from numbafp4.kernels.hopper.producer import producer
 from numbafp4.kernels.hopper.ring import first_position, ring_for
-from numbafp4.kernels.hopper.teams import gather_sums
 from numbafp4.kernels.hopper.tile import PRODUCER_REGISTERS, HopperTile, fitted, registers_needed
 from numbafp4.kernels.product import Product
 from numbafp4.kernels.tensor import epilogue, shell
 from numbafp4.kernels.tensor.schedule import rounded_rows
+from numbafp4.kernels.tensor.teams import Role, gather_sums
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.ptx import asynchronous
 from numbafp4.ptx.memory import load_words
@@ -57,9 +57,14 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
         ring_for(tile).next_work,
         producer(tile, variant),
     )
-    has_careful_loop, idle, gather = variant.has_careful_loop, idle_loop(tile), gather_sums(tile)
+    has_careful_loop, idle = variant.has_careful_loop, idle_loop(tile)
+    gather = gather_sums(tile.teams, tile.tokens // 2, tile.stages * tile.stage_bytes)
     sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
-    target_of, promotes = epilogue.aim(variant), variant.promotes
+    target_of, finish_of, promotes = (
+        epilogue.aim(variant),
+        epilogue.finisher(variant, tile.tokens),
+        variant.promotes,
+    )
     store = for_each_group(epilogue.group_storer(variant), 4, tile.tokens // 8)
     shed_registers, take_registers = _register_handover(tile, variant)
 
@@ -78,14 +83,14 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
                 continue
             target = target_of(problem, work, rows, role.strip, role.thread)
             if has_careful_loop and from_lane(is_unusual, 0):
-                sums, position = sum_carefully(role, rows, lines, target.place, position)
+                sums, position = sum_carefully(role, rows, lines, position)
             else:
-                sums, position = sum_usual(role, rows, lines, target.place, position)
+                sums, position = sum_usual(role, rows, lines, position)
             sums = gather(sums, role)
             if promotes:  # the loop had no registers to keep it in
                 target = target_of(problem, work, rows, role.strip, role.thread)
             if role.team == 0:
-                store(sums, target)
+                store(sums, finish_of(problem, target, role.thread))
             sync_warp()  # proves convergence after guarded stores, which keeps the ring in uniform registers
 
     @inline

@@ -7,14 +7,15 @@ from typing import Any
 from numbafp4.arithmetic.primitives import Int, i32, minimum
 from numbafp4.compat import inline
 from numbafp4.kernels.grid import quotient
+from numbafp4.kernels.hopper.factors import channel_copier, token_copier
 from numbafp4.kernels.hopper.ring import Position, first_position, ring_for
 from numbafp4.kernels.hopper.tile import HopperTile
+from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.lines import source_finder
-from numbafp4.kernels.tensor.scaling import span_finder
 from numbafp4.kernels.tensor.schedule import Work, scheduler
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.ptx import asynchronous as tma
-from numbafp4.ptx.warp import block_count, block_index, sync_warp
+from numbafp4.ptx.warp import block_count, block_index
 from numbafp4.unroll import fold
 
 _NO_WORK = Work(*[i32(0)] * 6)
@@ -67,7 +68,8 @@ def _tile_copier(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
     advance, announce = ring.advance, ring.announce
     part_bytes, has_one_box = tile.strips * variant.part_bytes, tile.tokens <= tile.box and blocks == 1
     source_of, copy_box = source_finder(variant), tma.copy_box_to_pair if blocks > 1 else tma.copy_box
-    copy_factors, has_factors = _factor_copier(tile, variant), variant.promotes_by_token
+    copy_token_factors, by_token = token_copier(tile, variant), variant.promotes_by_token
+    copy_channel_factors, by_channel = channel_copier(tile, variant), variant.promotes_by_channel
 
     @inline
     def copy_line(i: Int, address: Int, context: Any) -> Int:
@@ -98,48 +100,18 @@ def _tile_copier(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
         while line < problem.lines:
             (stage, phase), count = position, minimum(depth, problem.lines - line)
             tma.barrier_wait(empty(stage), phase ^ 1)
-            if has_factors:
-                copy_factors(stage, problem.factors, work.row, line, count, lane)
+            if by_token:
+                copy_token_factors(stage, problem.factors, work.row, line, count, lane)
             if tma.elected():
                 if line == 0:
                     announce(stage, work)
-                tma.barrier_expect(full(stage), count * (parts * w.size + x_rows * LINE_BYTES))
+                size = parts * w.size + x_rows * LINE_BYTES + by_channel * work.strips * 4 * STRIP
+                tma.barrier_expect(full(stage), count * size)
+                if by_channel and work.strips:
+                    copy_channel_factors(stage, problem, work, line, count)
                 copy_stage(address, (stage, count, line, w, policy, work.row, x_rows, box))
             address += depth * w.line_step
             line, position = i32(line + depth), advance(position)
         return position
 
     return copy_tile
-
-
-def _factor_copier(tile: HopperTile, variant: Variant) -> Callable[..., None]:
-    """A tile starts at any row, so its factors come a word at a time. A thread's four of 16 lie together."""
-    factor_line, full, span_of = ring_for(tile).factor_line, ring_for(tile).full, span_finder(variant)
-    tokens = tile.tokens
-
-    @inline
-    def copy_word(turn: Int, source: Int, context: Any) -> Int:
-        target, lane = context
-        if 32 * turn + 32 <= tokens or lane < 16:
-            tma.copy_word(target + 128 * turn, source + 128 * turn)
-        return source
-
-    copy_words = fold(copy_word, -(-tokens // 32))
-
-    @inline
-    def copy_line(i: Int, start: Int, context: Any) -> Int:
-        stage, step, line, count, lane = context
-        if i == 0 or i < count:
-            place = lane & 0b10001 | (lane & 0b110) << 1 | (lane & 0b1000) >> 2
-            copy_words(start + span_of(line + i) * step, (factor_line(stage, i) + 4 * place, lane))
-        return start
-
-    copy_stage = fold(copy_line, tile.depth)
-
-    @inline
-    def copy_factors(stage: Int, factors: Any, row: Int, line: Int, count: Int, lane: Int) -> None:
-        copy_stage(factors.x + 4 * (row + lane), (stage, 4 * factors.x_step, line, count, lane))
-        tma.barrier_expect_words(full(stage))
-        sync_warp()
-
-    return copy_factors

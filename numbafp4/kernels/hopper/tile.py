@@ -27,7 +27,7 @@ class HopperTile:
     teams: int = 1  # warpgroups that share each strip, splitting K
     blocks: int = 1  # a pair has the same rows, and each block copies half of them for both
     line_bytes: int = 2176  # of a strip's weights: MXFP4's, for which the depth was chosen
-    factor_bytes: int = 0  # of the tokens' factors for a line
+    factor_bytes: int = 0  # of a line's factors, if they change along K
 
     @property
     def widths(self) -> range:
@@ -95,8 +95,10 @@ def registers_needed(tile: HopperTile, variant: Variant) -> int:
 def fitted(tile: HopperTile, variant: Variant) -> HopperTile | None:
     """With stages of about the same size, as many as fit. None if its sums or two stages do not."""
     turns = max(round(tile.depth // tile.teams * tile.line_bytes / variant.line_bytes), 1)
-    sizes = {"line_bytes": variant.line_bytes, "factor_bytes": 4 * tile.tokens * variant.promotes_by_token}
-    tile = dataclasses.replace(tile, depth=turns * tile.teams, **sizes)
+    factors = tile.tokens * variant.promotes_by_token + tile.strips * STRIP * variant.promotes_by_channel
+    tile = dataclasses.replace(
+        tile, depth=turns * tile.teams, line_bytes=variant.line_bytes, factor_bytes=4 * factors
+    )
     while tile.shared_bytes > SHARED_BYTES:
         tile = dataclasses.replace(tile, stages=tile.stages - 1)
     return tile if tile.stages > 1 and registers_needed(tile, variant) <= tile.consumer_registers else None

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic.primitives import Int, i32, select
+from numbafp4.arithmetic.primitives import Int, i32, minimum, select
 from numbafp4.compat import inline
+from numbafp4.kernels.grid import pieces
 from numbafp4.kernels.mma.pipeline import line_copier, swizzled
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile
 from numbafp4.kernels.tensor.decode import line_decoder
@@ -57,12 +58,12 @@ def _line_multiplier(tile: MmaTile, variant: Variant) -> Callable[[tuple, Any], 
 
 @functools.cache
 def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tuple]:
-    """`sums = run(problem, work, x, targets, thread)`."""
+    """`sums = run(problem, work, x, targets, role)`."""
     stages, stage_bytes, x_bytes, part_bytes = tile.stages, tile.stage_bytes, tile.x_bytes, variant.part_bytes
     (start, copy), wait = line_copier(tile, variant), wait_for_copies(stages - 2)
     decode, multiply = line_decoder(variant, tile.strips, careful), _line_multiplier(tile, variant)
     span_of, factors_vary = span_finder(variant), variant.factors_vary
-    zeros = (np.float32(0),) * (tile.strips * tile.tokens // 2)
+    zeros, teams, ring_bytes = (np.float32(0),) * tile.sums, tile.teams, tile.ring_bytes
 
     @inline
     def decode_strip(strip: Int, context: Any) -> tuple:
@@ -83,22 +84,25 @@ def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tu
     fetch_all = map_values(fetch, tile.strips)
 
     @inline
-    def run(problem: Any, work: Any, x: Any, targets: Any, thread: Int) -> tuple:
-        cursor, extent = start(problem, work, x, thread)
+    def run(problem: Any, work: Any, x: Any, targets: Any, role: Any) -> tuple:
+        share, thread = pieces(problem.lines, teams), role.thread
+        line, first = i32(role.team * share), i32(shared_base() + role.team * ring_bytes)
+        end, barrier = minimum(line + share, problem.lines), 2 + role.team if teams > 1 else 0
+        cursor, extent = start(problem, work, x, line, thread)
         for ahead in range(stages - 1):
-            cursor = copy(i32(shared_base() + ahead * stage_bytes), cursor, extent, ahead < problem.lines)
-        sums, line, last = zeros, i32(0), i32(shared_base() + (stages - 1) * stage_bytes)
-        stage, free = shared_base(), last
-        while line < problem.lines:
+            cursor = copy(i32(first + ahead * stage_bytes), cursor, extent, i32(line + ahead) < end)
+        sums, last = zeros, i32(first + (stages - 1) * stage_bytes)
+        stage, free = first, last
+        while line < end:
             wait()
-            sync_threads(0, THREADS)  # this line has landed for all, and all have left the one before
-            cursor = copy(free, cursor, extent, i32(line + stages - 1) < problem.lines)
+            sync_threads(barrier, THREADS)  # this line has landed for all, and all have left the one before
+            cursor = copy(free, cursor, extent, i32(line + stages - 1) < end)
             factors = fetch_all(targets, span_of(line)), targets[0].place, span_of(line)
             weights = decode_all((stage, thread))
             sums = multiply(sums, (weights, x_rows((stage, thread & 31)), work.rows, factors))
             line, free = i32(line + 1), stage
-            stage = i32(select(stage == last, shared_base(), stage + stage_bytes))
-        sync_threads(0, THREADS)  # before the next tile's copies start
+            stage = i32(select(stage == last, first, stage + stage_bytes))
+        sync_threads(barrier, THREADS)  # before the next tile's copies start
         return sums
 
     return run

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum
 from numbafp4.compat import inline
 from numbafp4.kernels.mma.tile import THREADS, MmaTile
 from numbafp4.kernels.tensor.lines import Source, source_finder
@@ -46,10 +46,17 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
     turns = -(-part_bytes // (THREADS * CHUNK))
 
     @inline
-    def start(problem: Any, work: Any, x: Any, thread: Int) -> tuple[Cursor, Extent]:
+    def start(problem: Any, work: Any, x: Any, line: Int, thread: Int) -> tuple[Cursor, Extent]:
         address, size, pitch = x
-        w, row, column = source_of(problem, work), work.row + (thread >> 3), (thread & 7) * CHUNK
-        cursor = Cursor(address + row * pitch + column, size - column, w.address + thread * CHUNK)
+        w, row, column = (
+            source_of(problem, work),
+            work.row + (thread >> 3),
+            (thread & 7) * CHUNK + line * LINE_BYTES,
+        )
+        x_left = i32(min(size - column, (1 << 31) - 1))
+        cursor = Cursor(
+            address + row * pitch + column, x_left, w.address + line * w.line_step + thread * CHUNK
+        )
         return cursor, Extent(thread, work.rows, pitch, w)
 
     @inline
@@ -75,10 +82,10 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
     @inline
     def copy(stage: Int, cursor: Any, extent: Any, exists: bool) -> Cursor:
         if exists:
-            context = (cursor, extent, i32(max(min(cursor.x_left, CHUNK), 0)))
+            context = (cursor, extent, maximum(minimum(cursor.x_left, CHUNK), 0))
             all_rows(i32(stage + swizzled(extent.thread >> 3, extent.thread & 7)), context)
             all_weights(i32(stage + x_bytes + extent.thread * CHUNK), context)
         commit_copies()
-        return Cursor(cursor.x + LINE_BYTES, cursor.x_left - LINE_BYTES, cursor.w + extent.w.line_step)
+        return Cursor(cursor.x + LINE_BYTES, i32(cursor.x_left - LINE_BYTES), cursor.w + extent.w.line_step)
 
     return start, copy

@@ -10,7 +10,7 @@ from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.ptx.architectures import SHARED_BYTES
 from numbafp4.runtime.queue import GPU
 
-THREADS = 128
+THREADS = 128  # of a team
 # Tokens that one `ldmatrix` brings, and so the step between a tile's widths.
 STEP = 16
 
@@ -26,6 +26,7 @@ class MmaTile:
     tokens: int
     stages: int
     resident: int  # blocks on a multiprocessor, as far as registers go
+    teams: int = 1  # that split K, each with a ring of its own
     line_bytes: int = 0  # of a strip's weights; `fitted` sets it
 
     @property
@@ -37,12 +38,22 @@ class MmaTile:
         return self.x_bytes + self.strips * self.line_bytes
 
     @property
-    def shared_bytes(self) -> int:
+    def ring_bytes(self) -> int:
         return self.stages * self.stage_bytes
+
+    @property
+    def sums(self) -> int:
+        """In a thread."""
+        return self.strips * self.tokens // 2
+
+    @property
+    def shared_bytes(self) -> int:
+        """The rings, and then room for the float32 sums that teams hand over."""
+        return self.teams * self.ring_bytes + (self.teams - 1) * THREADS * self.sums * 4
 
 
 TILES = (
-    MmaTile(strips=1, tokens=16, stages=10, resident=4),
+    MmaTile(strips=1, tokens=16, stages=6, resident=2, teams=3),
     MmaTile(strips=2, tokens=32, stages=6, resident=4),
     MmaTile(strips=2, tokens=64, stages=4, resident=3),
     MmaTile(strips=3, tokens=64, stages=4, resident=2),
@@ -51,13 +62,13 @@ TILES = (
 
 @functools.cache
 def fitted(tile: MmaTile, variant: Variant, architecture: str) -> MmaTile:
-    """With fewer stages, and then fewer blocks, until they fit the architecture's shared memory."""
+    """With fewer stages, then fewer blocks and then fewer teams, until they fit shared memory."""
     tile = dataclasses.replace(tile, line_bytes=variant.line_bytes)
     if variant.promotes and tile.strips > 1:  # or it would spill
-        tile = dataclasses.replace(tile, strips=2, tokens=min(tile.tokens, 48), resident=2)
+        tile = dataclasses.replace(tile, strips=2, tokens=min(tile.tokens, 48), resident=2, teams=1)
     while tile.resident * (tile.shared_bytes + _RESERVED_BYTES) > SHARED_BYTES[architecture]:
-        smaller = {"stages": tile.stages - 1} if tile.stages > 3 else {"resident": tile.resident - 1}
-        tile = dataclasses.replace(tile, **smaller)
+        name = "stages" if tile.stages > 3 else "resident" if tile.resident > 1 else "teams"
+        tile = dataclasses.replace(tile, **{name: getattr(tile, name) - 1})
     return tile
 
 

@@ -13,15 +13,15 @@ from numbafp4.kernels.grid import THREADS, blocks_for, quotient
 from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
-from numbafp4.unroll import for_each_group, map_groups
+from numbafp4.unroll import collect, fold, map_groups, reduce_values
 
 cuda = import_cuda()
 
 _ONE = np.float32(1)
 # Python's raises where a GPU's overflows.
 _exp = np.exp if SIMULATED else math.exp
-# Columns that one thread sums, so that it has several loads in flight.
-_COLUMNS = 4
+# Slots that a thread reads at once, so that it has several loads in flight.
+_SLOTS = 4
 
 
 @inline
@@ -44,42 +44,48 @@ def activate_kernel(name: str, dtype: np.dtype) -> Kernel:
 
 
 @functools.cache
-def combine_kernel(source_dtype: np.dtype, share_dtype: np.dtype, dtype: np.dtype) -> Kernel:
+def combine_kernel(source_dtype: np.dtype, share_dtype: np.dtype, dtype: np.dtype, items: int) -> Kernel:
+    """A thread takes one word of a token: a single item, or four of 16 bits."""
     read, read_share, write = reader(source_dtype), reader(share_dtype), writer(dtype)
+    zeros = (np.float32(0),) * items
+    if items == 1:
+        unpack, pack = inline(lambda word: (read(word),)), inline(lambda values: write(values[0]))
+    else:
+        unpack = collect(inline(lambda i, word: (read(np.uint16(word >> 16 * i & 0xFFFF)),)), items)
+        join = fold(inline(lambda i, word, values: word | np.int64(write(values[i])) << 16 * i), items)
+        pack = inline(lambda values: join(np.int64(0), values))
 
     @inline
-    def add_share(i: int, total: tuple, context: tuple) -> tuple:
-        outputs, start, column, n, share = context
-        return (add(total[0], multiply(share, read(outputs[start + min(column + i * THREADS, n - 1)]))),)
+    def fetch(i: int, context: tuple) -> tuple:
+        outputs, places, shares, first, end, column, words = context
+        slot = min(first + i, end - 1)
+        row = np.int64(places[slot])
+        return (((row >= 0) & (first + i < end), shares[slot], outputs[max(row, 0) * words + column]),)
+
+    add_item = map_groups(inline(lambda i, total, c: (add(total[0], multiply(c[0], c[1][i])),)), 1, items)
 
     @inline
-    def store(i: int, total: tuple, context: tuple) -> None:
-        out, start, column, n = context
-        if column + i * THREADS < n:
-            out[start + column + i * THREADS] = write(total[0])
+    def add_slot(totals: tuple, fetched: tuple) -> tuple:
+        exists, share, word = fetched
+        return add_item(totals, (read_share(share), unpack(word))) if exists else totals
 
-    add_all, store_all, zeros = (
-        map_groups(add_share, 1, _COLUMNS),
-        for_each_group(store, 1, _COLUMNS),
-        (np.float32(0),) * _COLUMNS,
-    )
+    fetch_all, add_all = collect(fetch, _SLOTS), reduce_values(add_slot, _SLOTS)
 
     def combine_experts(
-        outputs: Items, places: Items, shares: Items, out: Items, top_k: int, n: int, parts: int
+        outputs: Items, places: Items, shares: Items, out: Items, top_k: int, words: int, parts: int
     ) -> None:
         token = quotient(cuda.blockIdx.x, parts)
-        column, totals = (cuda.blockIdx.x - token * parts) * (_COLUMNS * THREADS) + cuda.threadIdx.x, zeros
-        for slot in range(token * top_k, (token + 1) * top_k):
-            if places[slot] >= 0:
-                totals = add_all(
-                    totals, (outputs, np.int64(places[slot]) * n, column, n, read_share(shares[slot]))
-                )
-        store_all(totals, (out, token * n, column, n))
+        column, totals = (cuda.blockIdx.x - token * parts) * THREADS + cuda.threadIdx.x, zeros
+        if column < words:
+            end = (token + 1) * top_k
+            for first in range(end - top_k, end, _SLOTS):
+                totals = add_all(totals, fetch_all((outputs, places, shares, first, end, column, words)))
+            out[token * words + column] = pack(totals)
 
-    arrays = [pointer_to(item) for item in (source_dtype, np.int32, share_dtype, dtype)]
-    return Kernel(
-        f"combine {source_dtype} {share_dtype} {dtype}", combine_experts, (*arrays, *[INT64] * 3), THREADS
-    )
+    source, target = (source_dtype, dtype) if items == 1 else (INT64, INT64)
+    arrays = [pointer_to(item) for item in (source, np.int32, share_dtype, target)]
+    name = f"combine {source_dtype} {share_dtype} {dtype} {items}"
+    return Kernel(name, combine_experts, (*arrays, *[INT64] * 3), THREADS)
 
 
 def activate(queue: Queue, hidden: DeviceArray, name: str, out: DeviceArray) -> None:
@@ -92,5 +98,6 @@ def combine(
     queue: Queue, outputs: DeviceArray, places: DeviceArray, shares: DeviceArray, out: DeviceArray
 ) -> None:
     n, top_k = out.shape[-1], places.shape[-1]
-    parts, kernel = -(-n // (_COLUMNS * THREADS)), combine_kernel(outputs.dtype, shares.dtype, out.dtype)
-    queue.launch(kernel, out.size // n * parts, outputs, places, shares, out, top_k, n, parts)
+    items = 4 if outputs.dtype.itemsize == out.dtype.itemsize == 2 and not (out.pointer | 2 * n) % 8 else 1
+    parts, kernel = -(-n // (items * THREADS)), combine_kernel(outputs.dtype, shares.dtype, out.dtype, items)
+    queue.launch(kernel, out.size // n * parts, outputs, places, shares, out, top_k, n // items, parts)

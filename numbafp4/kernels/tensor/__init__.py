@@ -9,5 +9,6 @@ and tokens are the multiply's N. Both go along K by *lines*, each 128 bytes of a
     lines      where a tile's weights lie, in the buffer and in a stage
     decode     from a slab in shared memory to registers
     scaling    float32 factors that change along K
+    teams      adding up the sums of warpgroups that split K
     epilogue   factors, bias, activation and stores
 """

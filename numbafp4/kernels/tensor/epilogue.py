@@ -16,8 +16,9 @@ from numbafp4.kernels.tensor.scaling import NO_FACTORS, Place, channel_factors, 
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx.memory import load_integer, store_if_less
 from numbafp4.ptx.packed import pack_bf16x2, pack_f16x2
-from numbafp4.ptx.warp import from_partner_lane
+from numbafp4.ptx.warp import from_lane, from_partner_lane
 from numbafp4.ptx.words import sigmoid
+from numbafp4.unroll import collect
 
 # The kernel reads a bias in any of these, told apart by position.
 BIAS_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
@@ -43,20 +44,33 @@ class Target(NamedTuple):
     tile_rows: Int
     first_rows: Int
     second_rows: Int
-    biases: tuple[Float, Float]
+    bias_bits: tuple[Int, Int]  # converting them before the main loop would wait for their loads
     factors: tuple[Float, Float]
     place: Place
     is_up: Int
 
 
+class Finish(NamedTuple):
+    target: Target
+    biases: tuple[Float, Float]
+    token_factors: tuple  # of the lane's own in every 32
+    first_token: Int
+
+
 @inline
-def _bias(output: Any, expert: Int, channel: Int) -> Float:
+def _bias_bits(output: Any, expert: Int, channel: Int) -> Int:
     if output.bias == 0:
-        return np.float32(0)
+        return i32(0)
     index = expert * output.bias_pitch + minimum(channel, output.n - 1)
     if output.bias_dtype == 0:
-        return float_of(_load_word(output.bias + 4 * index))
-    bits = _load_half(output.bias + 2 * index)
+        return i32(_load_word(output.bias + 4 * index))
+    return i32(_load_half(output.bias + 2 * index))
+
+
+@inline
+def _bias(output: Any, bits: Int) -> Float:
+    if output.bias_dtype == 0:
+        return float_of(bits)
     return from_bfloat16(bits) if output.bias_dtype == 1 else from_float16(bits)
 
 
@@ -75,14 +89,14 @@ def aim(variant: Variant) -> Callable[..., Target]:
         columns, token = output.n >> joins_halves, 2 * (thread & 3) + is_up
         column = i32((work.strip + strip) * width + (reader >> 2) * 2)
         channel = i32(minimum(column, columns - 1 & -2) + is_up * columns)
-        place = place_of(problem.factors, work.expert, channel, work.row + token)
+        place = place_of(problem.factors, work.expert, channel, work.row + 2 * (thread & 3))
         return Target(
             output.address + (work.row + token) * output.n * size + column * column_bytes,
             output.n * size,
             rows,
             i32(rows - token) if column < columns else i32(0),
             i32(rows - token) if column + 1 < columns else i32(0),
-            (_bias(output, work.expert, channel), _bias(output, work.expert, channel + 1)),
+            (_bias_bits(output, work.expert, channel), _bias_bits(output, work.expert, channel + 1)),
             channel_factors(place, 0) if applies_factors else NO_FACTORS,
             place,
             is_up,
@@ -92,8 +106,28 @@ def aim(variant: Variant) -> Callable[..., Target]:
 
 
 @functools.cache
+def finisher(variant: Variant, tokens: int) -> Callable[[Any, Any, Int], Finish]:
+    """`finish = finish_of(problem, target, thread)`, after the main loop.
+
+    The warp loads all its tokens' factors at once, since loads between stores would each wait for L2.
+    """
+    has_token_factors = variant.has_token_factors and not variant.factors_vary
+    ones = NO_FACTORS[:1] * -(-tokens // 32)
+    load = collect(inline(lambda i, c: (token_factor(c[0], 0, 32 * i + c[1]),)), len(ones))
+
+    @inline
+    def finish_of(problem: Any, target: Any, thread: Int) -> Finish:
+        biases = _bias(problem.output, target.bias_bits[0]), _bias(problem.output, target.bias_bits[1])
+        own = i32(2 * (thread & 3))
+        factors = load((target.place, (thread & 31) - own)) if has_token_factors else ones
+        return Finish(target, biases, factors, own)
+
+    return finish_of
+
+
+@functools.cache
 def group_storer(variant: Variant) -> Callable[[Int, tuple, Any], None]:
-    """`store(group, sums, target)`, for the four sums of a group of eight tokens."""
+    """`store(group, sums, finish)`, for the four sums of a group of eight tokens."""
     dtype, paired, joins_halves = variant.out_dtype, variant.paired, variant.joins_halves
     size, is_float32, joins_neighbours = dtype.itemsize, dtype == FLOAT32, variant.activation == GPT_OSS
     applies_token_factors = variant.has_token_factors and not variant.factors_vary
@@ -101,11 +135,13 @@ def group_storer(variant: Variant) -> Callable[[Int, tuple, Any], None]:
     store_one, store_word = store_if_less(size), store_if_less(4)
 
     @inline
-    def finished(token: Int, first: Float, second: Float, target: Any) -> tuple[Float, Float]:
+    def finished(token: Int, first: Float, second: Float, finish: Any) -> tuple[Float, Float]:
         if applies_token_factors:
-            factor = token_factor(target.place, 0, token)
+            held = bits_of(finish.token_factors[token // 32])
+            factor = float_of(from_lane(held, token % 32 + finish.first_token))
             first, second = first * factor, second * factor
-        return first * target.factors[0] + target.biases[0], second * target.factors[1] + target.biases[1]
+        factors, biases = finish.target.factors, finish.biases
+        return first * factors[0] + biases[0], second * factors[1] + biases[1]
 
     @inline
     def store_token(token: Int, pair: tuple[Float, Float], target: Any) -> None:
@@ -123,10 +159,11 @@ def group_storer(variant: Variant) -> Callable[[Int, tuple, Any], None]:
             store_one(address + size, pack(first, second) >> 16, token, target.second_rows)
 
     @inline
-    def store_group(group: Int, sums: Any, target: Any) -> None:
+    def store_group(group: Int, sums: Any, finish: Any) -> None:
+        target = finish.target
         if 8 * (group & -4) < target.tile_rows:  # the same in every lane, and for four groups
-            even = finished(8 * group, sums[0], sums[2], target)
-            odd = finished(8 * group + 1, sums[1], sums[3], target)
+            even = finished(8 * group, sums[0], sums[2], finish)
+            odd = finished(8 * group + 1, sums[1], sums[3], finish)
             if joins_halves:
                 pair = _joined(even[0], odd[0], target.is_up), _joined(even[1], odd[1], target.is_up)
                 store_token(8 * group, pair, target)

@@ -56,6 +56,10 @@ class Variant(NamedTuple):
         return self.factors_vary and self.has_token_factors
 
     @property
+    def promotes_by_channel(self) -> bool:
+        return self.factors_vary and self.codes.has_factors
+
+    @property
     def has_careful_loop(self) -> bool:
         return self.codes.may_be_unusual and not self.fp8
 

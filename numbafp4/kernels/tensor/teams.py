@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32
 from numbafp4.compat import inline
-from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.ptx.memory import load_words, shared_base, store_words
 from numbafp4.ptx.warp import sync_threads
 from numbafp4.unroll import for_each_group, map_groups
@@ -15,11 +14,18 @@ _load, _store = load_words("shared", 4), store_words("shared", 4)
 _GROUP_BYTES = 128 * 16
 
 
+class Role(NamedTuple):
+    """Warpgroups with the same `strip` have the same sums, each for its team's share of the lines along K."""
+
+    strip: Int
+    team: Int
+    thread: Int
+
+
 @functools.cache
-def gather_sums(tile: HopperTile) -> Callable[[tuple, Any], tuple]:
-    """`sums = gather(sums, role)`, after which team 0 holds the totals."""
-    teams, groups, start = tile.teams, tile.tokens // 8, tile.stages * tile.stage_bytes
-    team_bytes = groups * _GROUP_BYTES
+def gather_sums(teams: int, count: int, start: int) -> Callable[[tuple, Any], tuple]:
+    """After `sums = gather(sums, role)` team 0 holds the `count` totals. `start` is in shared memory."""
+    groups, team_bytes = count // 4, count // 4 * _GROUP_BYTES
 
     @inline
     def put(group: Int, sums: Any, address: Int) -> None:
