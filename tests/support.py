@@ -1,6 +1,8 @@
 """Inputs and comparisons that several test files share."""
 
+import importlib.metadata
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -124,6 +126,21 @@ def seeded(rounding, offset=32):
     return {"rounding": rounding} | (
         {"seed": 2**63 + 5, "offset": offset} if "stochastic" in rounding else {}
     )
+
+
+def disassembled(cubin, folder):
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm") if not shutil.which("nvdisasm") else []
+    tool = next((file.locate() for file in files if file.name == "nvdisasm"), "nvdisasm")
+    (folder / "kernel.cubin").write_bytes(cubin)
+    return subprocess.run(
+        [tool, "-c", folder / "kernel.cubin"], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def numbafp4(*arguments):
+    command = [sys.executable, "-m", "numbafp4.cli", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    return result.returncode, " ".join(result.stdout.split()), result.stderr
 
 
 def run_python(code, env=None, check=True):

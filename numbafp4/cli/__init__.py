@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from numbafp4.cli import patch
 from numbafp4.cli.demo import demo
 from numbafp4.cli.info import info
 from numbafp4.cli.terminal import printable
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(info)
+app.add_typer(patch.app, name="patch")
 
 
 def main() -> None:

@@ -40,7 +40,8 @@ def wide_product(a: Int, b: Int) -> tuple[Int, Int]:
 @instruction("prmt.b32 $0, $1, 0, $2;", takes=(B32, B32), gives=B32, pure=True)
 def permute_bytes(word: Int, selector: Int) -> Int:
     """Each nibble of `selector` names a byte of `word`; with its top bit set, that byte's sign fills it."""
-    picks = [(int(word) >> 8 * (selector >> 4 * i & 3) & 0xFF, selector >> 4 * i & 8) for i in range(4)]
+    source = (int(word) & 0xFFFFFFFF).to_bytes(8, "little")
+    picks = [(source[selector >> 4 * i & 7], selector >> 4 * i & 8) for i in range(4)]
     return i32(sum((0xFF * (byte >> 7) if fills else byte) << 8 * i for i, (byte, fills) in enumerate(picks)))
 
 

@@ -57,3 +57,5 @@ class Kernel:
     overlaps: bool = False
     # Neighbouring blocks that run together, and can reach each other's shared memory.
     cluster: int = 1
+    # Formats that are patched into the assembled code: an operand, its stand-in, and what it becomes.
+    rewrites: tuple[tuple[str, str, str], ...] = ()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numba
 
+import numbafp4_patch as patcher
 from numbafp4 import compat
 from numbafp4.ptx.architectures import compute_capability
 from numbafp4.ptx.assembly import check_architecture
@@ -62,9 +63,14 @@ def find_toolchain() -> Toolchain:
 def build(kernel: Kernel, architecture: str) -> bytes:
     """The kernel's cubin, from the disk cache if it is there."""
     key = f"{kernel.name} {architecture} {find_toolchain().identity}"
+    if kernel.rewrites:
+        key += f" {kernel.rewrites} {cache.fingerprint(Path(patcher.__file__).parent)}"
     cubin = cache.load(key)
     if cubin is None:
         cubin, _ = assemble(compile_kernel(kernel, architecture), architecture)
+        if kernel.rewrites:
+            rewrites = [patcher.Rewrite(*rewrite) for rewrite in kernel.rewrites]
+            cubin = patcher.patch(cubin, rewrites, any_architecture=True).cubin
         cache.save(key, cubin)
     return cubin
 

@@ -1,21 +1,13 @@
 """The command line, as a user runs it."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from numbafp4.runtime import devices
-from tests.support import BFLOAT16, run_python
-
-
-def numbafp4(*arguments):
-    command = [sys.executable, "-m", "numbafp4.cli", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    return result.returncode, " ".join(result.stdout.split()), result.stderr
+from tests.support import BFLOAT16, numbafp4, run_python
 
 
 @pytest.fixture

@@ -1,9 +1,6 @@
 """Every kernel assembles for each architecture that it claims, and holds the instructions that it should."""
 
-import importlib.metadata
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -40,7 +37,7 @@ from numbafp4.ptx.architectures import ARCHITECTURES, FROM_HOPPER
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import INT64
-from tests.support import ELEMENTS, RECIPES, ROUNDINGS
+from tests.support import ELEMENTS, RECIPES, ROUNDINGS, disassembled
 
 pytestmark = pytest.mark.toolchain
 exhaustive = pytest.mark.exhaustive
@@ -54,15 +51,6 @@ def assembled(kernel, architecture):
     """The PTX, the cubin and ptxas's report."""
     ptx = toolchain.compile_kernel(kernel, architecture)
     return ptx, *toolchain.assemble(ptx, architecture)
-
-
-def disassembled(cubin, folder):
-    files = importlib.metadata.files("nvidia-cuda-nvdisasm") if not shutil.which("nvdisasm") else []
-    tool = next((file.locate() for file in files if file.name == "nvdisasm"), "nvdisasm")
-    (folder / "kernel.cubin").write_bytes(cubin)
-    return subprocess.run(
-        [tool, "-c", folder / "kernel.cubin"], capture_output=True, text=True, check=True
-    ).stdout
 
 
 def check_converts(kernel, architecture, element, rounding):
