@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.metadata
 import pickle
@@ -62,8 +63,20 @@ def compile_ptx(
 ) -> str:
     """Compile a kernel for compute capability `cc` and launch `bounds`, with or without a GPU."""
     cuda = import_cuda()
-    with compiler_lock.global_compiler_lock, _pretend_device(cc):
+    with compiler_lock.global_compiler_lock, _pretend_device(cc), _without_collection():
         return cuda.compile_ptx(function, numba.void(*parameters), cc=cc, launch_bounds=bounds)[0]
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Numba makes millions of objects, and each full collection walks all of the caller's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -116,13 +116,9 @@ def is_capturing(stream: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_map(pointer: int, rows: int, columns: int, pitch: int, box_rows: int) -> bytes:
-    """Describe a matrix of 16-bit items, `pitch` bytes a row, copied in swizzled boxes 64 items wide."""
+def _tensor_layout(rows: int, columns: int, pitch: int, box_rows: int) -> tuple[Any, ...]:
     u32, u64 = cu.cuuint32_t, cu.cuuint64_t
-    encoded = cu.cuTensorMapEncodeTiled(
-        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-        2,
-        pointer,
+    return (
         [u64(columns), u64(rows)],
         [u64(pitch)],
         [u32(64), u32(box_rows)],
@@ -132,7 +128,14 @@ def _tensor_map(pointer: int, rows: int, columns: int, pitch: int, box_rows: int
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(_call(encoded).getPtr(), _TENSOR_MAP_BYTES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_map(pointer: int, *sizes: int) -> bytes:
+    """Describe a matrix of 16-bit items, `pitch` bytes a row, copied in swizzled boxes 64 items wide."""
+    items = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+    encoded = _call(cu.cuTensorMapEncodeTiled(items, 2, pointer, *_tensor_layout(*sizes)))
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
 
 def load_function(cubin: bytes, entry: str, shared_bytes: int) -> Any:

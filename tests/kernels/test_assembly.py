@@ -121,7 +121,10 @@ def test_the_hopper_kernel(tile, variant, tmp_path):
     ("tile", "variant", "architecture"),
     [
         pytest.param(
-            tile, variant, architecture, marks=() if (i - turn) % 4 == (i - place) % 8 == 0 else exhaustive
+            tile,
+            variant,
+            architecture,
+            marks=() if (i - turn) % len(mma_tile.TILES) == (i - place) % 8 == 0 else exhaustive,
         )
         for turn, tile in enumerate(mma_tile.TILES)
         for i, variant in enumerate(VARIANTS)

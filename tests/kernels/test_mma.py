@@ -30,11 +30,12 @@ def on_models(architecture, tile, x, q, counts, **options):
 @pytest.mark.parametrize(
     ("tile", "counts", "n", "k"),
     [
-        (TILES[0], [17, 0, 2, 1, 1], 5, 40),
-        (TILES[0], [3], 66, 700),
-        (TILES[1], [20], 70, 100),
-        (TILES[2], [35], 9, 330),
-        (TILES[3], [2], 131, 9),
+        (TILES[0], [3], 66, 330),
+        (TILES[1], [17, 0, 2, 1, 1], 5, 40),
+        (TILES[2], [2], 131, 70),
+        (TILES[3], [20], 70, 500),
+        (TILES[4], [35], 9, 330),
+        (TILES[5], [70], 3, 9),
     ],
 )
 def test_every_tile(rng, tile, counts, n, k):
@@ -49,16 +50,16 @@ def test_every_tile(rng, tile, counts, n, k):
 def test_every_format(rng, format, block):
     k = 140 if format == "fp8" else 64
     q, x = exact_operand(rng, (2, 5, k), format, block), small_integers(rng, (3, k))
-    assert_exact_product(on_models("sm_80", TILES[0], x, q, [0, 3], dtype=np.float32), x, q, [0, 3])
+    assert_exact_product(on_models("sm_80", TILES[3], x, q, [0, 3], dtype=np.float32), x, q, [0, 3])
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4_e0m3", "mxfp4_e0m3", "mxfp8_e5m2", "fp8"])
 @pytest.mark.parametrize("unusual", [False, True])
 def test_a_sample_of_all_codes_and_scales(format, unusual):
     whole = every_weight(format, unusual)
-    q = whole[:: -(-len(whole) // 128) | 1]
-    y = on_models("sm_80", TILES[1], np.ones((1, 1), BFLOAT16), nf.stack([q]), [1], dtype=np.float32)
-    np.testing.assert_array_equal(y, reference.dequantize(q).T)
+    for q in (whole[:: -(-len(whole) // 128) | 1], whole[-40:]):  # the last have the largest scales
+        y = on_models("sm_80", TILES[3], np.ones((1, 1), BFLOAT16), nf.stack([q]), [1], dtype=np.float32)
+        np.testing.assert_array_equal(y, reference.dequantize(q).T)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_sample_of_all_codes_and_scales(format, unusual):
 )
 def test_quantised_activations(rng, architecture, weights, activations):
     q, x = exact_operand(rng, (1, 3, 161), *weights), exact_operand(rng, (18, 161), *activations)
-    assert_exact_product(on_models(architecture, TILES[1], x, q, [18]), x, q, [18])
+    assert_exact_product(on_models(architecture, TILES[3], x, q, [18]), x, q, [18])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_activations_in_the_epilogue(rng, activation, format, block, width):
     q, x = exact_operand(rng, (1, 2 * width, 8), format, block), small_integers(rng, (11, 8))
     bias = small_integers(rng, (1, 2 * width), np.float32)
     out = np.full((11, width), np.nan, np.float32)
-    with modelled("sm_80", allows_portable=True) as queue, gemm.forced(TILES[1]):
+    with modelled("sm_80", allows_portable=True) as queue, gemm.forced(TILES[3]):
         weights = Weights(q._blocking, Packed(q._blocking, q.data, q.scales), bias)
         y = queue.resident(out)
         gemm.multiply(queue, queue.resident(x), weights, None, y, BFLOAT16, activation)

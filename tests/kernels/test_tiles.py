@@ -28,7 +28,10 @@ TILES = [
         pytest.param(tile, marks=pytest.mark.hopper, id=f"hopper-{tile.strips}x{tile.tokens}")
         for tile in hopper.TILES + hopper.PROMOTING_TILES
     ],
-    *[pytest.param(tile, marks=pytest.mark.gpu, id=f"mma-{tile.strips}x{tile.tokens}") for tile in mma.TILES],
+    *[
+        pytest.param(tile, marks=pytest.mark.gpu, id=f"mma-{tile.strips}x{tile.tokens}x{tile.teams}")
+        for tile in mma.TILES
+    ],
     *[pytest.param(tile, marks=pytest.mark.gpu, id=f"portable-{tile.rows}") for tile in portable.TILES],
 ]
 

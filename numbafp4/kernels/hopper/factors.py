@@ -18,7 +18,7 @@ from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx import asynchronous as tma
 from numbafp4.ptx.memory import load_words
 from numbafp4.ptx.warp import sync_warp
-from numbafp4.unroll import fold, map_groups
+from numbafp4.unroll import collect, fold, map_groups
 
 _load_two, _load_four = load_words("shared", 2), load_words("shared", 4)
 
@@ -86,32 +86,33 @@ def token_copier(tile: HopperTile, variant: Variant) -> Callable[..., None]:
 
 
 @functools.cache
-def promoter(tile: HopperTile, variant: Variant) -> Callable[[tuple, tuple, Int, Any], tuple]:
-    """`totals = add(totals, sums, factor_line, role)`."""
+def promoter(tile: HopperTile, variant: Variant) -> tuple[Callable[[Int, Any], Any], Callable[..., tuple]]:
+    """`factors = read(factor_line, role)`, and then `totals = add(totals, sums, factors)`."""
     by_token, by_channel, seat_of = variant.promotes_by_token, variant.promotes_by_channel, seating(variant)
     strips, width, offset = tile.strips, STRIP >> variant.joins_halves, tile.factor_bytes - 4 * tile.tokens
 
     @inline
-    def add_sixteen(index: Int, totals: tuple, context: Any) -> tuple:
-        sums, channels, staged = context
-        at, low, high = 8 * index, NO_FACTORS, NO_FACTORS
-        if by_token:
-            a, b, c, d = _load_four(staged + 64 * index)
-            low, high = (float_of(a), float_of(b)), (float_of(c), float_of(d))
-        first = promote(totals[:4], (sums[at], sums[at + 1], sums[at + 2], sums[at + 3]), channels, low)
-        return first + promote(
-            totals[4:], (sums[at + 4], sums[at + 5], sums[at + 6], sums[at + 7]), channels, high
-        )
+    def read_sixteen(index: Int, start: Int) -> tuple:
+        if not by_token:
+            return NO_FACTORS, NO_FACTORS
+        a, b, c, d = _load_four(start + 64 * index)
+        return (float_of(a), float_of(b)), (float_of(c), float_of(d))
 
-    add_all = map_groups(add_sixteen, 8, tile.tokens // 16)
+    read_tokens = collect(read_sixteen, -(-tile.tokens // 16))
 
     @inline
-    def add(totals: tuple, sums: tuple, line: Int, role: Any) -> tuple:
+    def read(line: Int, role: Any) -> tuple:
         channels = NO_FACTORS
         if by_channel:
             part, reader = seat_of(role.thread)
             a, b = _load_two(line + i32(4 * width * (part * strips + role.strip) + 8 * (reader >> 2)))
             channels = float_of(a), float_of(b)
-        return add_all(totals, (sums, channels, line + offset + 16 * (role.thread & 3)))
+        return channels, read_tokens(line + offset + 16 * (role.thread & 3))
 
-    return add
+    @inline
+    def add_eight(index: Int, totals: tuple, context: Any) -> tuple:
+        (sums, (channels, tokens)), at = context, 4 * index
+        return promote(totals, (sums[at], sums[at + 1], sums[at + 2], sums[at + 3]), channels, tokens[index])
+
+    add_all = map_groups(add_eight, 4, tile.tokens // 8)
+    return read, inline(lambda totals, sums, factors: add_all(totals, (sums, factors)))

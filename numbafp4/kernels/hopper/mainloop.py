@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.arithmetic.primitives import Int, i32, select
 from numbafp4.compat import inline
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.factors import promoter
@@ -38,7 +38,9 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
     multiply = wgmma.multiply(tile.widths[-1:] if careful else tile.widths, variant.operand_types, promotes)
     pin = wgmma.pin(F32 * (tile.tokens // 2))
     zeros, x_step = (np.float32(0),) * (tile.tokens // 2), teams * tile.x_line_bytes >> 4
-    part_bytes, factors_vary, promote = variant.part_bytes, variant.factors_vary, promoter(tile, variant)
+    part_bytes, factors_vary = variant.part_bytes, variant.factors_vary
+    early = tile.ahead == 2
+    read_factors, promote = promoter(tile, variant)
 
     @inline
     def one_line(turn: Int, state: tuple, context: Any) -> tuple:
@@ -52,7 +54,7 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
         wgmma.wait()
         sums = pin(sums)
         if promotes:
-            totals = promote(totals, sums, factor_line(stage, line), role)
+            totals = promote(totals, sums, read_factors(factor_line(stage, line), role))
         return sums, totals
 
     one_stage = fold(one_line, depth // teams)
@@ -71,7 +73,31 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
             if remaining <= 0:
                 return state[1] if promotes else state[0], position
 
-    return run
+    @inline
+    def run_ahead(role: Any, rows: Int, lines: Int, position: Position) -> tuple[tuple, Position]:
+        """Promoting leaves no time to wait for shared memory, so the next line's weights load meanwhile."""
+        sums, totals, width = pin(zeros), zeros, quotient(rows - 1, step)
+        weights = decode(w_line(position[0], 0) + role.strip * part_bytes, role.thread)
+        while True:
+            stage, position, lines = position[0], advance(position), i32(lines - 1)
+            sums = multiply(sums, weights, wgmma.describe_rows(x_line(stage, 0)), width)
+            if lines > 0:
+                barrier_wait(full(position[0]), position[1])
+            if early:
+                factors = read_factors(factor_line(stage, 0), role)
+            wgmma.wait()
+            sums = pin(sums)
+            if not early:
+                factors = read_factors(factor_line(stage, 0), role)
+            following = select(lines > 0, position[0], stage)
+            weights = decode(w_line(following, 0) + role.strip * part_bytes, role.thread)
+            totals = promote(totals, sums, factors)
+            sync_warp()
+            release(stage, role.thread)
+            if lines <= 0:
+                return totals, position
+
+    return run_ahead if variant.fp8 and depth == 1 and tile.ahead else run
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from numbafp4.kernels.product import Product
 from numbafp4.kernels.tensor import epilogue, shell
 from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
 from numbafp4.kernels.tensor.teams import Role, gather_sums
-from numbafp4.kernels.tensor.variant import Variant
+from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.ptx import asynchronous
 from numbafp4.ptx.architectures import FROM_HOPPER
 from numbafp4.ptx.memory import load_words
@@ -98,7 +98,8 @@ def multiply_grouped(queue: Queue, product: Product, forced: MmaTile | None) -> 
         if forced:
             tile = fitted(forced, variant, gpu.architecture)
         else:
-            tile = choose_tile(variant, rounded_rows(product.rows), layout.experts, layout.strips, gpu)
+            sizes = (rounded_rows(product.rows), layout.experts, layout.strips, -(-x.size // LINE_BYTES))
+            tile = choose_tile(variant, *sizes, gpu)
         most_bands = product.rows // tile.tokens + min(layout.experts, product.rows)
         blocks = min(most_bands * -(-layout.strips // tile.strips), tile.resident * gpu.multiprocessors)
         queue.launch(gemm_kernel(tile, variant, gpu.architecture in FROM_HOPPER), blocks, *x, *arguments)

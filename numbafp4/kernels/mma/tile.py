@@ -16,8 +16,9 @@ STEP = 16
 
 _RESERVED_BYTES = 1024  # by the driver, for each block
 # A multiprocessor's cycles for a line: to copy and decode a strip, to multiply it by a token, and the rest.
-_PER_STRIP, _PER_STRIP_AND_TOKEN, _PER_TOKEN, _PER_LINE = 80, 3.3, 1.0, 50
-_LATENCY = 250  # that a line adds when its block runs alone
+_PER_STRIP, _PER_STRIP_AND_TOKEN, _PER_TOKEN, _PER_LINE = 100, 2.8, 2.1, 26
+# What a line and a tile add when no other block hides their latency. All are fitted to an H100.
+_LINE_LATENCY, _TILE_LATENCY = 350, 7400
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,12 @@ class MmaTile:
 
 
 TILES = (
-    MmaTile(strips=1, tokens=16, stages=6, resident=2, teams=3),
+    MmaTile(strips=2, tokens=16, stages=5, resident=1, teams=4),
+    MmaTile(strips=2, tokens=16, stages=5, resident=2, teams=2),
+    MmaTile(strips=3, tokens=16, stages=4, resident=2, teams=2),
     MmaTile(strips=2, tokens=32, stages=6, resident=4),
     MmaTile(strips=2, tokens=64, stages=4, resident=3),
-    MmaTile(strips=3, tokens=64, stages=4, resident=2),
+    MmaTile(strips=2, tokens=128, stages=3, resident=2),
 )
 
 
@@ -64,8 +67,11 @@ TILES = (
 def fitted(tile: MmaTile, variant: Variant, architecture: str) -> MmaTile:
     """With fewer stages, then fewer blocks and then fewer teams, until they fit shared memory."""
     tile = dataclasses.replace(tile, line_bytes=variant.line_bytes)
-    if variant.promotes and tile.strips > 1:  # or it would spill
-        tile = dataclasses.replace(tile, strips=2, tokens=min(tile.tokens, 48), resident=2, teams=1)
+    if variant.promotes:  # or it would spill
+        teams = min(tile.teams, 2)
+        tile = dataclasses.replace(
+            tile, strips=2, tokens=min(tile.tokens, 48), resident=2 // teams, teams=teams
+        )
     while tile.resident * (tile.shared_bytes + _RESERVED_BYTES) > SHARED_BYTES[architecture]:
         name = "stages" if tile.stages > 3 else "resident" if tile.resident > 1 else "teams"
         tile = dataclasses.replace(tile, **{name: getattr(tile, name) - 1})
@@ -73,13 +79,14 @@ def fitted(tile: MmaTile, variant: Variant, architecture: str) -> MmaTile:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(variant: Variant, rows: int, experts: int, strips: int, gpu: GPU) -> MmaTile:
+def choose_tile(variant: Variant, rows: int, experts: int, strips: int, lines: int, gpu: GPU) -> MmaTile:
     def cycles(tile: MmaTile) -> float:
         bands = expected_bands(rows, experts, tile.tokens)
         count = sum(number for number, _ in bands)
         width = sum(number * math.ceil(height / STEP) * STEP for number, height in bands) / count
         line = tile.strips * (_PER_STRIP + _PER_STRIP_AND_TOKEN * width) + _PER_TOKEN * width + _PER_LINE
         turns = math.ceil(round(count) * math.ceil(strips / tile.strips) / gpu.multiprocessors)
-        return max(turns * line, math.ceil(turns / tile.resident) * (line + _LATENCY))
+        alone = math.ceil(lines / tile.teams) * (line + _LINE_LATENCY) + _TILE_LATENCY
+        return max(turns * lines * line, math.ceil(turns / tile.resident) * alone)
 
     return min((fitted(tile, variant, gpu.architecture) for tile in TILES), key=cycles)

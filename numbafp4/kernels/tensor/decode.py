@@ -105,7 +105,7 @@ def _step_scaler(codes: Codes, careful: bool) -> Callable[[Int, tuple, Any], tup
     steps_per_block, placement = max(codes.block // 16, 1), codes.placement
     has_scales = codes.scale is not None
     is_e4m3, may_be_large = codes.scale == E4M3, careful and has_scales and codes.scale != E4M3
-    constant = (127 + min(placement, 127) << 7) * _BOTH
+    constant, excess = (127 + min(placement, 127) << 7) * _BOTH, max(placement - 127, 0)
 
     @inline
     def times(fragment: Any, first: Int, second: Int, half: Int) -> tuple:
@@ -120,9 +120,11 @@ def _step_scaler(codes: Codes, careful: bool) -> Callable[[Int, tuple, Any], tup
         return _times_low(a, first), _times_low(b, second), _times_low(c, first), _times_low(d, second)
 
     @inline
-    def two_factors(stored: Int) -> tuple[Int, Int]:
+    def three_factors(stored: Int) -> tuple[Int, Int, Int]:
+        """A large scale with the placement takes two bfloat16, and a third if the placement alone does."""
         large = stored < placement
-        return i32(select(large, 254, stored) << 7), i32(select(large, stored + 128, 127) << 7)
+        first, second = select(large, 254, stored), select(large, stored + 128 - excess, 127)
+        return i32(first << 7), i32(second << 7), i32(select(large, 127 + excess, 127) << 7)
 
     @inline
     def scale(step: Int, fragment: Any, words: Any) -> tuple:
@@ -130,11 +132,9 @@ def _step_scaler(codes: Codes, careful: bool) -> Callable[[Int, tuple, Any], tup
             return times(fragment, constant, constant, 0)
         word, half = words[step // steps_per_block // 2], step // steps_per_block % 2
         if may_be_large:
-            first, second = (
-                two_factors((word >> 16 * half) & 0xFF),
-                two_factors((word >> 16 * half + 8) & 0xFF),
-            )
-            return times(times(fragment, first[0], second[0], 0), first[1], second[1], 0)
+            a, b = three_factors(word >> 16 * half & 0xFF), three_factors(word >> 16 * half + 8 & 0xFF)
+            scaled = times(times(fragment, a[0], b[0], 0), a[1], b[1], 0)
+            return times(scaled, a[2], b[2], 0) if excess else scaled
         if is_e4m3:
             mask, top = 0x0FF0 * _BOTH, E4M3_TOP_BITS * _BOTH
             return times(fragment, i32((word << 4) & mask | top), i32((word >> 4) & mask | top), half)
