@@ -26,8 +26,8 @@ from numbafp4.unroll import fold
 def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[..., tuple[tuple, Position]]:
     """`sums, position = run(role, rows, lines, position)`.
 
-    A warpgroup waits for each line's multiplies, and the others keep the tensor cores busy while it
-    decodes. Decoding ahead within a warpgroup is no faster, and takes twice the jumps.
+    The first stage has landed already. A warpgroup waits for each line's multiplies, and the others keep the
+    tensor cores busy while it decodes. Decoding under its own multiplies is no faster, and takes twice the jumps.
     """
     ring = ring_for(tile)
     x_line, w_line, factor_line = ring.x_line, ring.w_line, ring.factor_line
@@ -39,7 +39,6 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
     pin = wgmma.pin(F32 * (tile.tokens // 2))
     zeros, x_step = (np.float32(0),) * (tile.tokens // 2), teams * tile.x_line_bytes >> 4
     part_bytes, factors_vary = variant.part_bytes, variant.factors_vary
-    early = tile.ahead == 2
     read_factors, promote = promoter(tile, variant)
 
     @inline
@@ -83,12 +82,8 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
             sums = multiply(sums, weights, wgmma.describe_rows(x_line(stage, 0)), width)
             if lines > 0:
                 barrier_wait(full(position[0]), position[1])
-            if early:
-                factors = read_factors(factor_line(stage, 0), role)
             wgmma.wait()
-            sums = pin(sums)
-            if not early:
-                factors = read_factors(factor_line(stage, 0), role)
+            sums, factors = pin(sums), read_factors(factor_line(stage, 0), role)
             following = select(lines > 0, position[0], stage)
             weights = decode(w_line(following, 0) + role.strip * part_bytes, role.thread)
             totals = promote(totals, sums, factors)
@@ -97,7 +92,7 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
             if lines <= 0:
                 return totals, position
 
-    return run_ahead if variant.fp8 and depth == 1 and tile.ahead else run
+    return run_ahead if variant.fp8 and depth == 1 else run
 
 
 @functools.cache

@@ -26,7 +26,6 @@ class HopperTile:
     stages: int  # just enough to cover memory's latency: with more, some blocks starve the others
     teams: int = 1  # warpgroups that share each strip, splitting K
     blocks: int = 1  # a pair has the same rows, and each block copies half of them for both
-    ahead: int = 1
     line_bytes: int = 2176  # of a strip's weights: MXFP4's, for which the depth was chosen
     factor_bytes: int = 0  # of a line's factors, if they change along K
 
