@@ -27,7 +27,7 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
     """`sums, position = run(role, rows, lines, position)`.
 
     The first stage has landed already. A warpgroup waits for each line's multiplies, and the others keep the
-    tensor cores busy while it decodes. Decoding under its own multiplies is no faster, and takes twice the jumps.
+    tensor cores busy while it decodes. Decoding under its own multiplies is no faster.
     """
     ring = ring_for(tile)
     x_line, w_line, factor_line = ring.x_line, ring.w_line, ring.factor_line
