@@ -68,10 +68,8 @@ def fitted(tile: MmaTile, variant: Variant, architecture: str) -> MmaTile:
     """With fewer stages, then fewer blocks and then fewer teams, until they fit shared memory."""
     tile = dataclasses.replace(tile, line_bytes=variant.line_bytes)
     if variant.promotes:  # or it would spill
-        teams = min(tile.teams, 2)
-        tile = dataclasses.replace(
-            tile, strips=2, tokens=min(tile.tokens, 48), resident=2 // teams, teams=teams
-        )
+        teams, tokens = min(tile.teams, 2), STEP if tile.tokens == STEP else 3 * STEP
+        tile = dataclasses.replace(tile, strips=2, tokens=tokens, resident=2 // teams, teams=teams)
     while tile.resident * (tile.shared_bytes + _RESERVED_BYTES) > SHARED_BYTES[architecture]:
         name = "stages" if tile.stages > 3 else "resident" if tile.resident > 1 else "teams"
         tile = dataclasses.replace(tile, **{name: getattr(tile, name) - 1})
