@@ -146,9 +146,8 @@ def _scales_of(packed: Packed, task: _Task) -> tuple[np.ndarray, Any]:
     """A row of scales for each of a task's channels, and what is left to multiply their sums by."""
     blocking, scales = packed.blocking, packed.scales[task.expert]
     if blocking.format.scale is not None:
-        return read_only(scales[task.channels]), 1 if packed.global_scale is None else packed.global_scale[
-            task.expert
-        ]
+        global_scale = 1 if packed.global_scale is None else packed.global_scale[task.expert]
+        return read_only(scales[task.channels]), global_scale
     scales = scales[np.arange(task.channels.start, task.channels.stop) // blocking.rows_per_scale]
     inner, outer = (np.ones_like(scales), scales[:, 0]) if blocking.blocks_across == 1 else (scales, 1)
     return read_only(inner, FLOAT32).view(np.int32), outer

@@ -67,11 +67,6 @@ def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def device_of(view: View) -> int | None:
-    """The GPU's ordinal, or None for the host."""
-    return view.device if isinstance(view, DeviceArray) else None
-
-
 def device_name(device: int | None) -> str:
     return "cpu" if device is None else f"cuda:{device}"
 

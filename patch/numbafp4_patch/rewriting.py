@@ -111,18 +111,19 @@ def patch(
         raise CubinError("no rewrite was given")
     _check_architecture(parsed.architecture, rewrites, any_architecture)
     chosen = None if kernels is None else {kernels} if isinstance(kernels, str) else set(kernels)
-    result, changes, unused = bytearray(cubin), [], dict.fromkeys(rewrites)
+    rewrites, result, changes = list(dict.fromkeys(rewrites)), bytearray(cubin), []
+    used: set[Rewrite] = set()
     for found in find(cubin, parsed if chosen is None else _only(parsed, chosen)):
         before = found.describe()
-        if matching := [rewrite for rewrite in dict.fromkeys(rewrites) if _matches(rewrite, found, before)]:
+        if matching := [rewrite for rewrite in rewrites if _matches(rewrite, found, before)]:
             changed = found._replace(word=_rewritten(found, matching))
             changes.append(Change(before, _checked(changed.describe(), before), found.position))
             result[found.position : found.position + INSTRUCTION_BYTES] = changed.word.to_bytes(
                 INSTRUCTION_BYTES, "little"
             )
-            unused = {rewrite: None for rewrite in unused if rewrite not in matching}
-    if unused:
-        raise CubinError(f"no instruction matches the rewrite of {next(iter(unused))}")
+            used.update(matching)
+    if unused := [rewrite for rewrite in rewrites if rewrite not in used]:
+        raise CubinError(f"no instruction matches the rewrite of {unused[0]}")
     if untouched := (chosen or set()) - {change.before.kernel for change in changes}:
         raise CubinError(f"no instruction of the kernel {min(untouched)!r} matches")
     return Patched(bytes(result), changes)
