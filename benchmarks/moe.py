@@ -37,7 +37,8 @@ def measure_model(first: Layer, second: Layer) -> Iterator[dict[str, Any]]:
         x = torch.randn(tokens, first.k, device="cuda").bfloat16()
         ids = torch.tensor(expert_ids(first, tokens), device="cuda")
         shares, out = torch.rand(ids.shape, device="cuda").softmax(1), torch.full_like(x, torch.nan)
-        used = copies[: copies_needed(second, len(ids.unique()))]
+        # One large call flushes L2 by itself, and two would make a burst so long that the clocks fall.
+        used = copies[: copies_needed(second, len(ids.unique())) if tokens < 4096 else 1]
         calls = [functools.partial(nf.moe, x, *pair, ids, shares, **options, out=out) for pair in used]
         expected = expected_layer(x, weights, biases, ids, shares)
         if not ((calls[0]() - expected).abs() <= 2**-6 * expected.abs().amax(1, keepdim=True)).all():

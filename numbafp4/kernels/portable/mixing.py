@@ -13,15 +13,15 @@ from numbafp4.kernels.grid import THREADS, blocks_for, quotient
 from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
-from numbafp4.unroll import collect, fold, map_groups, reduce_values
+from numbafp4.unroll import collect, fold, for_each_group, map_groups, reduce_values
 
 cuda = import_cuda()
 
 _ONE = np.float32(1)
 # Python's raises where a GPU's overflows.
 _exp = np.exp if SIMULATED else math.exp
-# Slots that a thread reads at once, so that it has several loads in flight.
-_SLOTS = 4
+# What a thread reads at once, so that it has many loads in flight.
+_SLOTS, _WORDS = 4, 3
 
 
 @inline
@@ -45,9 +45,9 @@ def activate_kernel(name: str, dtype: np.dtype) -> Kernel:
 
 @functools.cache
 def combine_kernel(source_dtype: np.dtype, share_dtype: np.dtype, dtype: np.dtype, items: int) -> Kernel:
-    """A thread takes one word of a token: a single item, or four of 16 bits."""
+    """A thread takes a few words of a token, each a single item or four of 16 bits."""
     read, read_share, write = reader(source_dtype), reader(share_dtype), writer(dtype)
-    zeros = (np.float32(0),) * items
+    zeros = (np.float32(0),) * items * _WORDS
     if items == 1:
         unpack, pack = inline(lambda word: (read(word),)), inline(lambda values: write(values[0]))
     else:
@@ -55,32 +55,43 @@ def combine_kernel(source_dtype: np.dtype, share_dtype: np.dtype, dtype: np.dtyp
         join = fold(inline(lambda i, word, values: word | np.int64(write(values[i])) << 16 * i), items)
         pack = inline(lambda values: join(np.int64(0), values))
 
+    add_item = map_groups(inline(lambda i, total, c: (add(total[0], multiply(c[0], c[1][i])),)), 1, items)
+    add_words = map_groups(
+        inline(lambda i, totals, c: add_item(totals, (c[0], unpack(c[1][i])))), items, _WORDS
+    )
+    load_words = collect(inline(lambda i, c: (c[0][c[1] + min(c[2] + i * THREADS, c[3] - 1)],)), _WORDS)
+
     @inline
     def fetch(i: int, context: tuple) -> tuple:
         outputs, places, shares, first, end, column, words = context
         slot = min(first + i, end - 1)
         row = np.int64(places[slot])
-        return (((row >= 0) & (first + i < end), shares[slot], outputs[max(row, 0) * words + column]),)
-
-    add_item = map_groups(inline(lambda i, total, c: (add(total[0], multiply(c[0], c[1][i])),)), 1, items)
+        loaded = load_words((outputs, max(row, 0) * words, column, words))
+        return (((row >= 0) & (first + i < end), shares[slot], loaded),)
 
     @inline
     def add_slot(totals: tuple, fetched: tuple) -> tuple:
-        exists, share, word = fetched
-        return add_item(totals, (read_share(share), unpack(word))) if exists else totals
+        exists, share, loaded = fetched
+        return add_words(totals, (read_share(share), loaded)) if exists else totals
+
+    @inline
+    def store_word(i: int, totals: tuple, context: tuple) -> None:
+        out, start, column, words = context
+        if column + i * THREADS < words:
+            out[start + column + i * THREADS] = pack(totals)
 
     fetch_all, add_all = collect(fetch, _SLOTS), reduce_values(add_slot, _SLOTS)
+    store_all = for_each_group(store_word, items, _WORDS)
 
     def combine_experts(
         outputs: Items, places: Items, shares: Items, out: Items, top_k: int, words: int, parts: int
     ) -> None:
         token = quotient(cuda.blockIdx.x, parts)
-        column, totals = (cuda.blockIdx.x - token * parts) * THREADS + cuda.threadIdx.x, zeros
-        if column < words:
-            end = (token + 1) * top_k
-            for first in range(end - top_k, end, _SLOTS):
-                totals = add_all(totals, fetch_all((outputs, places, shares, first, end, column, words)))
-            out[token * words + column] = pack(totals)
+        column = (cuda.blockIdx.x - token * parts) * _WORDS * THREADS + cuda.threadIdx.x
+        totals, end = zeros, (token + 1) * top_k
+        for first in range(end - top_k, end, _SLOTS):
+            totals = add_all(totals, fetch_all((outputs, places, shares, first, end, column, words)))
+        store_all(totals, (out, token * words, column, words))
 
     source, target = (source_dtype, dtype) if items == 1 else (INT64, INT64)
     arrays = [pointer_to(item) for item in (source, np.int32, share_dtype, target)]
@@ -99,5 +110,8 @@ def combine(
 ) -> None:
     n, top_k = out.shape[-1], places.shape[-1]
     items = 4 if outputs.dtype.itemsize == out.dtype.itemsize == 2 and not (out.pointer | 2 * n) % 8 else 1
-    parts, kernel = -(-n // (items * THREADS)), combine_kernel(outputs.dtype, shares.dtype, out.dtype, items)
+    parts, kernel = (
+        -(-n // (items * _WORDS * THREADS)),
+        combine_kernel(outputs.dtype, shares.dtype, out.dtype, items),
+    )
     queue.launch(kernel, out.size // n * parts, outputs, places, shares, out, top_k, n // items, parts)

@@ -40,23 +40,35 @@ def _block_sum(own: int) -> int:
 
 @functools.cache
 def count_kernel(dtype: np.dtype) -> Kernel:
-    def count_chunks(ids: Items, table: Items, slots: int, chunk_size: int, chunks: int) -> None:
+    def count_chunks(
+        ids: Items, table: Items, slots: int, chunk_size: int, chunks: int, experts: int
+    ) -> None:
         """`table[e, chunk]` is the number of the chunk's slots whose expert is below `e`."""
-        expert, below = quotient(cuda.blockIdx.x, chunks), 0
-        start = (cuda.blockIdx.x - expert * chunks) * chunk_size
-        for slot in range(start + cuda.threadIdx.x, min(start + chunk_size, slots), _THREADS):
-            below += int(0 <= np.int64(ids[slot]) < expert)
-        below = _block_sum(below)
-        if cuda.threadIdx.x == 0:
-            table[cuda.blockIdx.x] = below
+        for _ in range(SHARED_REQUESTS):
+            counts = cuda.shared.array(_THREADS, np.int32)
+            cuda.syncthreads()
+        group, thread = quotient(cuda.blockIdx.x, chunks), cuda.threadIdx.x
+        first, chunk = group * _THREADS, cuda.blockIdx.x - group * chunks
+        counts[thread] = 0
+        cuda.syncthreads()
+        for slot in range(chunk * chunk_size + thread, min((chunk + 1) * chunk_size, slots), _THREADS):
+            expert = np.int64(ids[slot])
+            if 0 <= expert < first + _THREADS - 1:
+                cuda.atomic.add(counts, max(expert + 1 - first, 0), np.int32(1))
+        cuda.syncthreads()
+        below = 0
+        for other in range(_THREADS):
+            below += counts[other] if other <= thread else 0
+        if first + thread <= experts:
+            table[(first + thread) * chunks + chunk] = below
 
-    return Kernel(f"count chunks {dtype}", count_chunks, (pointer_to(dtype), _WORDS, *[INT64] * 3), _THREADS)
+    return Kernel(f"count chunks {dtype}", count_chunks, (pointer_to(dtype), _WORDS, *[INT64] * 4), _THREADS)
 
 
 @inline
 def _load_item(i: int, row: tuple) -> tuple:
     items, start, first, length = row
-    return (items[start + min(first + i * _THREADS, length - 1)],)
+    return (items[start + first + i * _THREADS] if first + i * _THREADS < length else np.uint16(0),)
 
 
 @inline
@@ -89,6 +101,9 @@ def gather_kernel(dtype: np.dtype, unit: np.dtype) -> Kernel:
         slot, thread = np.int64(cuda.blockIdx.x), np.int64(cuda.threadIdx.x)
         is_offset = slot >= slots
         expert = slot - slots if is_offset else np.int64(ids[slot])
+        # The token is on its way while its row is found.
+        source = quotient(min(slot, slots - 1), top_k) * length
+        items = _load_items((x, source, thread, length))
         if not 0 <= expert < experts + is_offset:
             if thread == 0:
                 places[slot] = -1
@@ -107,8 +122,8 @@ def gather_kernel(dtype: np.dtype, unit: np.dtype) -> Kernel:
             return
         if thread == 0:
             places[slot] = row
-        source = quotient(slot, top_k) * length
-        for first in range(thread, length, _LOADS * _THREADS):
+        _store_items(items, (tokens, row * length, thread, length))
+        for first in range(thread + _LOADS * _THREADS, length, _LOADS * _THREADS):
             _store_items(_load_items((x, source, first, length)), (tokens, row * length, first, length))
 
     parameters = (pointer_to(unit), pointer_to(dtype), _WORDS, pointer_to(unit), _WORDS, _WORDS, *[INT64] * 6)
@@ -126,7 +141,8 @@ def sort_by_expert(
     chunks, offsets, table = -(-slots // chunk_size), queue.temporary((experts + 1,), np.int32), None
     if chunks > 1:
         table = queue.temporary((experts + 1, chunks), np.int32)
-        queue.launch(count_kernel(ids.dtype), table.size, ids, table, slots, chunk_size, chunks)
+        blocks = (experts // _THREADS + 1) * chunks
+        queue.launch(count_kernel(ids.dtype), blocks, ids, table, slots, chunk_size, chunks, experts)
     unit = np.dtype(np.uint16 if (x.pointer | row_bytes) % 8 else np.uint64)
     sizes = (slots, chunk_size, chunks, ids.shape[-1], experts, row_bytes // unit.itemsize)
     arrays = (x, ids, table, tokens, offsets, places)
