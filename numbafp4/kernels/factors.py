@@ -16,6 +16,8 @@ from numbafp4.runtime.views import DeviceArray
 
 cuda = import_cuda()
 
+_RUN = 4
+
 
 @functools.cache
 def factors_kernel(format: BlockFormat, with_scales: bool, gain: float) -> Kernel:
@@ -25,22 +27,23 @@ def factors_kernel(format: BlockFormat, with_scales: bool, gain: float) -> Kerne
         scales: Items,
         global_scales: Items,
         factors: Items,
-        count: int,
         rows: int,
         spans: int,
         height: int,
         scale_rows: int,
         matrix_step: int,
         span_step: int,
+        count: int,
     ) -> None:
+        """A thread takes a run of a row's scales, which share a sector of memory."""
+        runs = (spans + _RUN - 1) // _RUN
         for index in range(cuda.grid(1), count, cuda.gridsize(1)):
-            matrix, span, row = index // rows // spans, index // rows % spans, index % rows
-            factor = global_scales[matrix] if has_global_scale else np.float32(1)
-            if with_scales:
-                factor = multiplier_of(
-                    i32(scales[(matrix * scale_rows + row // height) * spans + span]), factor
-                )
-            factors[matrix * matrix_step + span * span_step + row] = multiply(factor, boost)
+            (matrix, run), row = divmod(index // rows, runs), index % rows
+            shared = global_scales[matrix] if has_global_scale else np.float32(1)
+            source, target = (matrix * scale_rows + row // height) * spans, matrix * matrix_step + row
+            for span in range(run * _RUN, min((run + 1) * _RUN, spans)):
+                factor = multiplier_of(i32(scales[source + span]), shared) if with_scales else shared
+                factors[target + span * span_step] = multiply(factor, boost)
 
     arrays = [pointer_to(dtype) for dtype in (np.uint8 if format.scale else np.int32, np.float32, np.float32)]
     return Kernel(f"factors {format} {with_scales} {gain}", find_factors, (*arrays, *[INT64] * 7), THREADS)
@@ -52,7 +55,7 @@ def fill_factors(
     """Without `with_scales` they are the global scales alone. `steps` are between matrices and spans."""
     blocking = packed.blocking
     spans = blocking.blocks_across if with_scales else 1
-    count = blocking.matrices * spans * blocking.rows
-    sizes = (count, blocking.rows, spans, blocking.rows_per_scale, blocking.scale_rows, *steps)
+    count = blocking.matrices * -(-spans // _RUN) * blocking.rows
+    sizes = (blocking.rows, spans, blocking.rows_per_scale, blocking.scale_rows, *steps, count)
     kernel = factors_kernel(blocking.format, with_scales, gain)
     queue.launch(kernel, blocks_for(count, queue.gpu), packed.scales, packed.global_scale, factors, *sizes)

@@ -10,7 +10,7 @@ import numpy as np
 from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.kernels import repack, tokens
-from numbafp4.kernels.convert import contiguous
+from numbafp4.kernels.convert import contiguous, copy
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.mma import kernel as mma
@@ -19,6 +19,7 @@ from numbafp4.kernels.portable import gemm as portable
 from numbafp4.kernels.portable.gemm import PortableTile
 from numbafp4.kernels.product import Product, Tokens
 from numbafp4.kernels.slabs import QUARTER, layout_of
+from numbafp4.kernels.tensor.epilogue import OUT_DTYPES
 from numbafp4.operands import Packed, Weights
 from numbafp4.ptx.architectures import ARCHITECTURES, FROM_ADA, HOPPER
 from numbafp4.runtime import replay
@@ -91,6 +92,16 @@ def multiply(
         operand = tokens.unrounded(queue, x, as_fp8)
     resident = [None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, bias)]
     rows = out.size // out.shape[-1]
-    product = Product(operand, slabs, layout, resident[0], resident[1], out, rows, n, k, activation)
+    sums = out if family is portable or out.dtype in OUT_DTYPES else queue.temporary(out.shape, FLOAT32)
+    if sums is not out:
+        copy(queue, out, sums)  # rows that no expert has must come back unchanged
+    launch(
+        queue, family, Product(operand, slabs, layout, resident[0], resident[1], sums, rows, n, k, activation)
+    )
+    if sums is not out:
+        copy(queue, sums, out)
+
+
+def launch(queue: Queue, family: Any, product: Product) -> None:
     chosen, tile = _forced.get()
     family.multiply_grouped(queue, product, tile if family is chosen else None)

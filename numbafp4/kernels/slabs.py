@@ -112,6 +112,7 @@ class Layout(NamedTuple):
     slabs: int  # along K
     span: int  # of K under one factor: 0 if there are none
     spans: int
+    is_level: bool = False  # the channels of a strip have the same factors
 
     @property
     def expert_bytes(self) -> int:
@@ -137,18 +138,12 @@ def layout_of(blocking: Blocking) -> Layout:
     strips, slabs = -(-n // STRIP), -(-k // SLAB_K)
     if format.scale and width % 16 == 0:
         codes = Codes(format.element, format.scale, 32 if width % 32 == 0 and format.block == 32 else 16)
-        return Layout(
-            codes, experts, strips, slabs, WHOLE * format.has_global_scale, int(format.has_global_scale)
-        )
-    # FP8 multiplies take slabs in pairs.
-    return Layout(
-        Codes(format.element, None, 0),
-        experts,
-        strips,
-        slabs + slabs % 2,
-        width,
-        max(blocking.blocks_across, 1),
-    )
+        spans = int(format.has_global_scale)
+        return Layout(codes, experts, strips, slabs, WHOLE * spans, spans, is_level=True)
+    slabs += slabs % 2  # FP8 multiplies take them in pairs
+    is_level = blocking.rows_per_scale % STRIP == 0 or blocking.scale_rows == 1
+    spans = max(blocking.blocks_across, 1)
+    return Layout(Codes(format.element, None, 0), experts, strips, slabs, width, spans, is_level)
 
 
 @functools.cache

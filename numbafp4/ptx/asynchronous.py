@@ -29,15 +29,6 @@ def barrier_arrive(barrier: Int) -> None:
     no_model()
 
 
-@instruction(
-    "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }",
-    takes=(B32, B32),
-    on=FROM_HOPPER,
-)
-def barrier_arrive_if(barrier: Int, condition: Int) -> None:
-    no_model()
-
-
 @instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", takes=(B32, B32), on=FROM_HOPPER)
 def barrier_expect(barrier: Int, size: Int) -> None:
     """Arrive, and hold the phase open until copies have delivered `size` bytes."""
@@ -114,17 +105,6 @@ def barrier_arrive_in_pair(barrier: Int, block: Int) -> None:
 )
 def sync_cluster() -> None:
     """Until every thread of the cluster is here, and can use the barriers that the others initialised."""
-    no_model()
-
-
-@instruction("cp.async.ca.shared.global [$0], [$1], 4;", takes=(B32, B64))
-def copy_word(target: Int, source: Int) -> None:
-    no_model()
-
-
-@instruction("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", takes=(B32,), on=FROM_HOPPER)
-def barrier_expect_words(barrier: Int) -> None:
-    """Hold the phase open until the words that this thread has started to copy have landed."""
     no_model()
 
 

@@ -12,6 +12,13 @@ from numbafp4.runtime.kernel import Kernel, Pointer
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _TENSOR_MAP_BYTES = 128
+_TENSOR_ITEMS = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+_TENSOR_LAYOUT = (
+    cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+    cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+    cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+)
 # Freed temporaries up to this size stay with the library, since mapping memory anew takes milliseconds.
 _POOL_KEEPS_BYTES = 256 << 20
 
@@ -116,25 +123,11 @@ def is_capturing(stream: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_layout(rows: int, columns: int, pitch: int, box_rows: int) -> tuple[Any, ...]:
-    u32, u64 = cu.cuuint32_t, cu.cuuint64_t
-    return (
-        [u64(columns), u64(rows)],
-        [u64(pitch)],
-        [u32(64), u32(box_rows)],
-        [u32(1), u32(1)],
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _tensor_map(pointer: int, *sizes: int) -> bytes:
+def _tensor_map(pointer: int, rows: int, columns: int, pitch: int, box_rows: int) -> bytes:
     """Describe a matrix of 16-bit items, `pitch` bytes a row, copied in swizzled boxes 64 items wide."""
-    items = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
-    encoded = _call(cu.cuTensorMapEncodeTiled(items, 2, pointer, *_tensor_layout(*sizes)))
+    u32, u64 = cu.cuuint32_t, cu.cuuint64_t
+    sizes = ([u64(columns), u64(rows)], [u64(pitch)], [u32(64), u32(box_rows)], [u32(1), u32(1)])
+    encoded = _call(cu.cuTensorMapEncodeTiled(_TENSOR_ITEMS, 2, pointer, *sizes, *_TENSOR_LAYOUT))
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
 

@@ -87,6 +87,7 @@ VARIANTS = [
     Variant(codes_of("mxfp4"), BFLOAT16, activation="swiglu"),
     Variant(codes_of("fp8"), BFLOAT16, fp8=nf.get_format("e5m2"), has_token_factors=True),
     Variant(codes_of("fp8"), BFLOAT16, fp8=nf.get_format("e4m3"), has_token_factors=True, factors_vary=True),
+    Variant(codes_of("fp8"), BFLOAT16, True, None, nf.get_format("e4m3"), True, True, joins_factors=True),
     Variant(codes_of("fp8"), BFLOAT16, factors_vary=True),
     *[Variant(codes_of(name), BFLOAT16) for name in ("nvfp4_e0m3", "mxfp6_e3m2", "mxfp8")],
 ]
@@ -94,7 +95,7 @@ VARIANTS = [
 
 HOPPER_TILES = hopper_tile.TILES + hopper_tile.PROMOTING_TILES
 # The tile on which each variant is assembled by default: every tile, and the tightest for registers.
-COVERING = (6, 0, 1, 2, 3, 4, 6, 7, 7, 5, 2, 0, 6)
+COVERING = (6, 0, 1, 2, 3, 4, 6, 7, 7, 7, 5, 2, 0, 6)
 
 
 @pytest.mark.parametrize(

@@ -89,8 +89,13 @@ def test_odd_n_in_float16(tile):
 @pytest.mark.parametrize("tile", TILES)
 @pytest.mark.parametrize(
     ("weights", "activations"),
-    [(("nvfp4",), None), (("mxfp8",), None), (("fp8", (128, 128)), ("fp8", 128)), (("mxfp4",), ("fp8", 128))],
-    ids=["nvfp4", "mxfp8", "fp8-fp8", "mxfp4-fp8"],
+    [
+        pytest.param(("nvfp4",), None, id="nvfp4"),
+        pytest.param(("mxfp8",), None, id="mxfp8"),
+        pytest.param(("fp8", (64, 128)), ("fp8", 128), id="fp8-fp8"),
+        pytest.param(("fp8", 128), ("fp8", 128), id="fp8-by-channel"),
+        pytest.param(("mxfp4",), ("fp8", 128), id="mxfp4-fp8"),
+    ],
 )
 def test_other_decoders_and_factors(tile, weights, activations):
     rng = np.random.default_rng(4)

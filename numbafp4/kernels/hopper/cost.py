@@ -51,7 +51,7 @@ def _line_cycles(tile: HopperTile, variant: Variant, rows: float, strips: int) -
     width = math.ceil(rows / tile.step) * tile.step
     overhead = _JUMP * (len(tile.widths) > 1) + _STAGE * tile.teams / tile.depth
     # Every sum is promoted, whatever the width.
-    promotion = tile.tokens / 2 * (variant.promotes + variant.promotes_by_token)
+    promotion = tile.tokens / 2 * (variant.promotes + variant.promotes_by_token - variant.joins_factors)
     x_bytes = math.ceil(rows / tile.box) * tile.box * LINE_BYTES / tile.blocks
     return max(
         (_LATENCY + _LATENCY_PER_TOKEN * width + 2 * overhead + promotion) / tile.teams,

@@ -16,7 +16,7 @@ from numbafp4.kernels.product import Product
 from numbafp4.kernels.tensor import epilogue, shell
 from numbafp4.kernels.tensor.schedule import rounded_rows
 from numbafp4.kernels.tensor.teams import Role, gather_sums
-from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx import asynchronous
 from numbafp4.ptx.memory import load_words
 from numbafp4.ptx.warp import from_lane, sync_warp
@@ -57,6 +57,7 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
         ring_for(tile).next_work,
         producer(tile, variant),
     )
+    has_feeders = variant.promotes_by_token
     has_careful_loop, idle = variant.has_careful_loop, idle_loop(tile)
     gather = gather_sums(tile.teams, tile.tokens // 2, tile.stages * tile.stage_bytes)
     sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
@@ -97,7 +98,7 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
     def body(problem: Any, box: Int, _: Int, __: Int) -> None:
         thread = cuda.threadIdx.x
         warpgroup = from_lane(thread >> 7, 0)
-        initialise(thread)
+        initialise(thread, 1 + 32 * has_feeders)
         if thread == 128 * consumers:
             asynchronous.prefetch_tensor_map(asynchronous.tensor_map_address())
         cuda.syncthreads()
@@ -107,8 +108,9 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
         asynchronous.admit_next_kernel()
         if warpgroup == consumers:
             shed_registers()
-            if from_lane(thread >> 5, 0) == 4 * consumers:
-                produce(problem, box, i32(thread & 31))
+            warp = from_lane(thread >> 5 & 3, 0)
+            if has_feeders or warp == 0:
+                produce(problem, box, warp, i32(thread & 31))
         else:
             take_registers()
             team = quotient(warpgroup, most_strips) if has_teams else i32(0)
@@ -128,13 +130,9 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
 
 
 def multiply_grouped(queue: Queue, product: Product, forced: HopperTile | None) -> None:
-    rows, layout, blocks = product.rows, product.layout, queue.gpu.multiprocessors
-
-    def launch(variant: Variant, x: shell.Rows, arguments: tuple[Any, ...]) -> None:
-        sizes = (rounded_rows(rows), layout.experts, layout.strips, -(-x.size // LINE_BYTES))
-        tile = (forced and fitted(forced, variant)) or choose_tile(variant, *sizes, blocks)
-        box = min(tile.box, rows)  # the copy engine is slow to fill rows past the end with zeros
-        matrix = TensorMap(x.array, rows, x.size // 2, x.pitch, box)
-        queue.launch(gemm_kernel(tile, variant), blocks - blocks % tile.blocks, matrix, box, 0, 0, *arguments)
-
-    shell.run(queue, product, launch)
+    job = shell.job_for(queue, product)
+    variant, x, (rows, *sizes), blocks = job.variant, job.x, job.sizes, queue.gpu.multiprocessors
+    tile = (forced and fitted(forced, variant)) or choose_tile(variant, rounded_rows(rows), *sizes, blocks)
+    box = min(tile.box, rows)  # the copy engine is slow to fill rows past the end with zeros
+    matrix = TensorMap(x.array, rows, x.size // 2, x.pitch, box)
+    queue.launch(gemm_kernel(tile, variant), blocks - blocks % tile.blocks, matrix, box, 0, 0, *job.arguments)

@@ -18,7 +18,6 @@ from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx import wgmma
 from numbafp4.ptx.assembly import F32
 from numbafp4.ptx.asynchronous import barrier_wait
-from numbafp4.ptx.warp import sync_warp
 from numbafp4.unroll import fold
 
 
@@ -38,61 +37,51 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
     multiply = wgmma.multiply(tile.widths[-1:] if careful else tile.widths, variant.operand_types, promotes)
     pin = wgmma.pin(F32 * (tile.tokens // 2))
     zeros, x_step = (np.float32(0),) * (tile.tokens // 2), teams * tile.x_line_bytes >> 4
-    part_bytes, factors_vary = variant.part_bytes, variant.factors_vary
+    part_bytes = variant.part_bytes
     read_factors, promote = promoter(tile, variant)
+
+    # Promoting leaves no time to wait for shared memory, so the next line's weights load meanwhile.
+    loads_ahead = variant.fp8 is not None and depth == 1
+    load = inline(
+        lambda stage, line, role: decode(w_line(stage, line) + role.strip * part_bytes, role.thread)
+    )
+    no_weights = (np.int32(0),) * 16
 
     @inline
     def one_line(turn: Int, state: tuple, context: Any) -> tuple:
-        """`totals` is a placeholder unless sums are promoted."""
-        (sums, totals), (role, width, remaining, stage) = state, context
+        """`totals` and `ahead` are placeholders where they are not used."""
+        (sums, totals, ahead), (role, width, remaining, stage, following) = state, context
         line = turn * teams + role.team
         if (teams > 1 or turn > 0) and line >= remaining:
             return state
-        weights = decode(w_line(stage, line) + role.strip * part_bytes, role.thread)
-        sums = multiply(sums, weights, wgmma.describe_rows(x_line(stage, role.team)) + turn * x_step, width)
+        rows = wgmma.describe_rows(x_line(stage, role.team)) + turn * x_step
+        sums = multiply(sums, ahead if loads_ahead else load(stage, line, role), rows, width)
+        if loads_ahead and remaining > 1:
+            barrier_wait(full(following[0]), following[1])
         wgmma.wait()
         sums = pin(sums)
-        if promotes:
-            totals = promote(totals, sums, read_factors(factor_line(stage, line), role))
-        return sums, totals
+        factors = read_factors(factor_line(stage, line), role)
+        if loads_ahead:
+            ahead = load(select(remaining > 1, following[0], stage), 0, role)
+        return sums, promote(totals, sums, factors) if promotes else totals, ahead
 
     one_stage = fold(one_line, depth // teams)
 
     @inline
     def run(role: Any, rows: Int, lines: Int, position: Position) -> tuple[tuple, Position]:
-        state, width, remaining = (pin(zeros), zeros), quotient(rows - 1, step), lines
+        ahead = load(position[0], 0, role) if loads_ahead else no_weights
+        state, width, remaining = (pin(zeros), zeros, ahead), quotient(rows - 1, step), lines
         while True:
-            stage, phase = position
-            barrier_wait(full(stage), phase)
-            state = one_stage(state, (role, width, remaining, stage))
-            if teams > 1 or factors_vary:
-                sync_warp()  # a lane may be behind, unless the last thing that it did was to multiply
+            (stage, phase), position = position, advance(position)
+            if not loads_ahead:
+                barrier_wait(full(stage), phase)
+            state = one_stage(state, (role, width, remaining, stage, position))
             release(stage, role.thread)
-            remaining, position = i32(remaining - depth), advance(position)
+            remaining = i32(remaining - depth)
             if remaining <= 0:
                 return state[1] if promotes else state[0], position
 
-    @inline
-    def run_ahead(role: Any, rows: Int, lines: Int, position: Position) -> tuple[tuple, Position]:
-        """Promoting leaves no time to wait for shared memory, so the next line's weights load meanwhile."""
-        sums, totals, width = pin(zeros), zeros, quotient(rows - 1, step)
-        weights = decode(w_line(position[0], 0) + role.strip * part_bytes, role.thread)
-        while True:
-            stage, position, lines = position[0], advance(position), i32(lines - 1)
-            sums = multiply(sums, weights, wgmma.describe_rows(x_line(stage, 0)), width)
-            if lines > 0:
-                barrier_wait(full(position[0]), position[1])
-            wgmma.wait()
-            sums, factors = pin(sums), read_factors(factor_line(stage, 0), role)
-            following = select(lines > 0, position[0], stage)
-            weights = decode(w_line(following, 0) + role.strip * part_bytes, role.thread)
-            totals = promote(totals, sums, factors)
-            sync_warp()
-            release(stage, role.thread)
-            if lines <= 0:
-                return totals, position
-
-    return run_ahead if variant.fp8 and depth == 1 else run
+    return run
 
 
 @functools.cache
@@ -105,7 +94,6 @@ def idle_loop(tile: HopperTile) -> Callable[[Role, Int, Position], Position]:
     def run(role: Any, lines: Int, position: Position) -> Position:
         while lines > 0:
             barrier_wait(full(position[0]), position[1])
-            sync_warp()  # a lane left behind would miss this phase, and wait for good
             release(position[0], role.thread)
             lines, position = i32(lines - depth), advance(position)
         return position

@@ -1,4 +1,7 @@
-"""The producer warp: it finds the block's tiles, and copies each one's lines through the ring."""
+"""The producer warp: it finds the block's tiles, and copies each one's lines through the ring.
+
+If tokens have factors that change along K, its three neighbours follow the same tiles and feed those in.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from typing import Any
 from numbafp4.arithmetic.primitives import Int, i32, minimum
 from numbafp4.compat import inline
 from numbafp4.kernels.grid import quotient
-from numbafp4.kernels.hopper.factors import channel_copier, token_copier
+from numbafp4.kernels.hopper.factors import channel_copier, token_feeder
 from numbafp4.kernels.hopper.ring import Position, first_position, ring_for
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.slabs import STRIP
@@ -22,28 +25,35 @@ _NO_WORK = Work(*[i32(0)] * 6)
 
 
 @functools.cache
-def producer(tile: HopperTile, variant: Variant) -> Callable[[Any, Int, Int], None]:
-    """`run(problem, box, lane)`, where `box` is the rows in one copy, as the tensor map says."""
+def producer(tile: HopperTile, variant: Variant) -> Callable[[Any, Int, Int, Int], None]:
+    """`run(problem, box, warp, lane)`, where `box` is the rows in one copy, as the tensor map says."""
     ring, blocks, stages = ring_for(tile), tile.blocks, tile.stages
     full, empty, advance, announce = ring.full, ring.empty, ring.advance, ring.announce
     survey, locate = scheduler(tile.tokens, tile.step, blocks * tile.strips)
-    copy_tile = _tile_copier(tile, variant)
+    copy_tile, feed_tile = _tile_copier(tile, variant), token_feeder(tile, variant)
+    has_feeders = variant.promotes_by_token
 
     @inline
-    def run(problem: Any, box: Int, lane: Int) -> None:
-        takers, index, position = (
-            quotient(block_count(), blocks),
-            quotient(block_index(), blocks),
-            first_position(),
-        )
-        plan = survey(problem.groups, problem.strips, takers, lane)
+    def run(problem: Any, box: Int, warp: Int, lane: Int) -> None:
+        takers, index = quotient(block_count(), blocks), quotient(block_index(), blocks)
+        plan, position = survey(problem.groups, problem.strips, takers, lane), first_position()
         while True:
             work = locate(problem.groups, problem.strips, plan, index, problem.panel)
             if work.rows <= 0:
                 break
-            position = copy_tile(problem, _own_half(work) if blocks > 1 else work, box, lane, position)
-            index = i32(index + takers)
+            work, index = _own_half(work) if blocks > 1 else work, i32(index + takers)
+            if has_feeders and warp:
+                position = feed_tile(problem, work, warp, lane, position)
+            else:
+                position = copy_tile(problem, work, box, position)
+        if warp == 0:
+            finish(position)
+
+    @inline
+    def finish(position: Position) -> None:
         tma.barrier_wait(empty(position[0]), position[1] ^ 1)
+        if has_feeders:  # in their place
+            tma.barrier_arrive(full(position[0]))
         if tma.elected():
             announce(position[0], _NO_WORK)
             tma.barrier_arrive(full(position[0]))
@@ -68,8 +78,8 @@ def _tile_copier(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
     advance, announce = ring.advance, ring.announce
     part_bytes, has_one_box = tile.strips * variant.part_bytes, tile.tokens <= tile.box and blocks == 1
     source_of, copy_box = source_finder(variant), tma.copy_box_to_pair if blocks > 1 else tma.copy_box
-    copy_token_factors, by_token = token_copier(tile, variant), variant.promotes_by_token
-    copy_channel_factors, by_channel = channel_copier(tile, variant), variant.promotes_by_channel
+    copy_channel_factors = channel_copier(tile, variant)
+    by_channel = variant.promotes_by_channel and not variant.joins_factors
 
     @inline
     def copy_line(i: Int, address: Int, context: Any) -> Int:
@@ -92,7 +102,7 @@ def _tile_copier(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
     copy_stage = fold(copy_line, depth)
 
     @inline
-    def copy_tile(problem: Any, work: Any, box: Int, lane: Int, position: Position) -> Position:
+    def copy_tile(problem: Any, work: Any, box: Int, position: Position) -> Position:
         w, x_rows = source_of(problem, work), box
         while x_rows < work.rows:
             x_rows = i32(x_rows + box)
@@ -100,8 +110,6 @@ def _tile_copier(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
         while line < problem.lines:
             (stage, phase), count = position, minimum(depth, problem.lines - line)
             tma.barrier_wait(empty(stage), phase ^ 1)
-            if by_token:
-                copy_token_factors(stage, problem.factors, work.row, line, count, lane)
             if tma.elected():
                 if line == 0:
                     announce(stage, work)

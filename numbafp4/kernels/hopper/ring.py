@@ -1,7 +1,7 @@
 """The ring of stages in shared memory.
 
 A stage is known by its address, and a *position* is `(stage, phase)`. A stage's `full` barrier completes
-when its copies have landed, and its `empty` barrier when every consumer warp has finished with it. In a pair
+when its copies have landed, and its `empty` barrier when every consumer has finished with it. In a pair
 of blocks each producer writes to both rings, so `empty` waits for the consumers of both.
 """
 
@@ -15,6 +15,7 @@ from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.tensor.schedule import Work
 from numbafp4.ptx import asynchronous
 from numbafp4.ptx.memory import load_words, shared_base, store_words
+from numbafp4.ptx.warp import block_index, sync_warp
 
 Position = tuple[Int, Int]
 
@@ -33,7 +34,7 @@ class Ring(NamedTuple):
     full: Callable[[Int], Int]
     empty: Callable[[Int], Int]
     advance: Callable[[Position], Position]
-    initialise: Callable[[Int], None]
+    initialise: Callable[[Int, Int], None]
     release: Callable[[Int, Int], None]
     announce: Callable[[Int, Any], None]
     next_work: Callable[[Position], Work]
@@ -44,7 +45,8 @@ def ring_for(tile: HopperTile) -> Ring:
     stages, stage_bytes, record_start = tile.stages, tile.stage_bytes, tile.operand_bytes
     x_bytes, w_bytes, factor_bytes = tile.x_line_bytes, tile.w_line_bytes, tile.factor_bytes
     w_start, factor_start = tile.depth * x_bytes, tile.depth * (x_bytes + w_bytes)
-    consumer_warps, is_paired = 4 * tile.consumers * tile.blocks, tile.blocks > 1
+    is_paired = tile.blocks > 1
+    releases = tile.consumers * (128 + 4 * is_paired)
 
     x_line = inline(lambda stage, line: i32(stage + line * x_bytes))
     w_line = inline(lambda stage, line: i32(stage + w_start + line * w_bytes))
@@ -60,20 +62,23 @@ def ring_for(tile: HopperTile) -> Ring:
         return i32(select(wraps, shared_base(), stage + stage_bytes)), i32(phase ^ wraps)
 
     @inline
-    def initialise(thread: Int) -> None:
+    def initialise(thread: Int, producers: Int) -> None:
         if thread < stages:
             stage = i32(shared_base() + thread * stage_bytes)
-            asynchronous.barrier_init(full(stage), 1)
-            asynchronous.barrier_init(empty(stage), consumer_warps)
+            asynchronous.barrier_init(full(stage), producers)
+            asynchronous.barrier_init(empty(stage), releases)
             asynchronous.fence_async_proxy()
 
     @inline
     def release(stage: Int, thread: Int) -> None:
-        """Once every lane of the warp has finished with the stage."""
+        """Each thread speaks for its own loads, so that racecheck can follow them.
+
+        The partner overwrites only what multiplies read, and for those one lane can speak.
+        """
+        asynchronous.barrier_arrive(empty(stage))
         if is_paired:
-            asynchronous.barrier_arrive_in_pair(empty(stage), i32(thread & 31))
-        else:
-            asynchronous.barrier_arrive_if(empty(stage), i32(thread & 31 == 0))
+            sync_warp()
+            asynchronous.barrier_arrive_in_pair(empty(stage), i32(2 * (thread & 31) + (~block_index() & 1)))
 
     @inline
     def announce(stage: Int, work: Any) -> None:

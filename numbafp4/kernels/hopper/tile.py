@@ -96,6 +96,7 @@ def fitted(tile: HopperTile, variant: Variant) -> HopperTile | None:
     """With stages of about the same size, as many as fit. None if its sums or two stages do not."""
     turns = max(round(tile.depth // tile.teams * tile.line_bytes / variant.line_bytes), 1)
     factors = tile.tokens * variant.promotes_by_token + tile.strips * STRIP * variant.promotes_by_channel
+    factors = tile.strips * tile.tokens if variant.joins_factors else factors
     tile = dataclasses.replace(
         tile, depth=turns * tile.teams, line_bytes=variant.line_bytes, factor_bytes=4 * factors
     )

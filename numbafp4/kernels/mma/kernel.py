@@ -12,7 +12,7 @@ from numbafp4.kernels.product import Product
 from numbafp4.kernels.tensor import epilogue, shell
 from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
 from numbafp4.kernels.tensor.teams import Role, gather_sums
-from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx import asynchronous
 from numbafp4.ptx.architectures import FROM_HOPPER
 from numbafp4.ptx.memory import load_words
@@ -34,7 +34,10 @@ def _overlap_neighbours() -> None:
 
 @inline
 def _even_takers(tiles: Int) -> Int:
-    """The fewest blocks that need no more waves than all would. A thin last wave could not fill the bus."""
+    """The fewest blocks that need no more waves than all would. A thin last wave could not fill the bus.
+
+    Wider tiles are bound by the tensor cores, and lose by it.
+    """
     return pieces(tiles, maximum(pieces(tiles, block_count()), 1))
 
 
@@ -42,7 +45,7 @@ def _even_takers(tiles: Int) -> Int:
 def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
     # A narrower tile takes as long here, so the last wave keeps its width.
     survey, locate = scheduler(tile.tokens, STEP, tile.strips, narrows_tail=False)
-    has_careful_loop, strips = variant.has_careful_loop, tile.strips
+    has_careful_loop, strips, is_narrow = variant.has_careful_loop, tile.strips, tile.tokens == STEP
     sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
     target_of, store_group = epilogue.aim(variant), epilogue.group_storer(variant)
     begin = _overlap_neighbours if overlaps else inline(lambda: None)
@@ -64,7 +67,7 @@ def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
         role = Role(i32(0), from_lane(thread_index() >> 7, 0) if has_teams else i32(0), thread)
         is_unusual = has_careful_loop and _load_header(problem.weights)[0] != 0
         plan = survey(problem.groups, problem.strips, block_count(), i32(thread & 31))
-        takers = _even_takers(i32(plan[2] * pieces(problem.strips, strips)))
+        takers = _even_takers(i32(plan[2] * pieces(problem.strips, strips))) if is_narrow else block_count()
         while block_index() < takers:
             work = locate(problem.groups, problem.strips, plan, index, problem.panel)
             if work.rows <= 0:
@@ -92,16 +95,11 @@ def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
 
 
 def multiply_grouped(queue: Queue, product: Product, forced: MmaTile | None) -> None:
-    gpu, layout = queue.gpu, product.layout
-
-    def launch(variant: Variant, x: shell.Rows, arguments: tuple[Any, ...]) -> None:
-        if forced:
-            tile = fitted(forced, variant, gpu.architecture)
-        else:
-            sizes = (rounded_rows(product.rows), layout.experts, layout.strips, -(-x.size // LINE_BYTES))
-            tile = choose_tile(variant, *sizes, gpu)
-        most_bands = product.rows // tile.tokens + min(layout.experts, product.rows)
-        blocks = min(most_bands * -(-layout.strips // tile.strips), tile.resident * gpu.multiprocessors)
-        queue.launch(gemm_kernel(tile, variant, gpu.architecture in FROM_HOPPER), blocks, *x, *arguments)
-
-    shell.run(queue, product, launch)
+    gpu, (variant, x, (rows, experts, strips, lines), arguments) = queue.gpu, shell.job_for(queue, product)
+    if forced:
+        tile = fitted(forced, variant, gpu.architecture)
+    else:
+        tile = choose_tile(variant, rounded_rows(rows), experts, strips, lines, gpu)
+    most_bands = rows // tile.tokens + min(experts, rows)
+    blocks = min(most_bands * -(-strips // tile.strips), tile.resident * gpu.multiprocessors)
+    queue.launch(gemm_kernel(tile, variant, gpu.architecture in FROM_HOPPER), blocks, *x, *arguments)

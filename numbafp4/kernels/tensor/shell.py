@@ -8,7 +8,7 @@ from numbafp4.arithmetic.primitives import Int
 from numbafp4.kernels import convert
 from numbafp4.kernels.product import Product
 from numbafp4.kernels.slabs import SLAB_K
-from numbafp4.kernels.tensor.epilogue import BIAS_DTYPES, OUT_DTYPES, Output
+from numbafp4.kernels.tensor.epilogue import BIAS_DTYPES, Output
 from numbafp4.kernels.tensor.scaling import Factors
 from numbafp4.kernels.tensor.schedule import Groups, item_code, panel_height
 from numbafp4.kernels.tensor.variant import Variant
@@ -38,6 +38,13 @@ class Rows(NamedTuple):
     array: DeviceArray
     size: int
     pitch: int
+
+
+class Job(NamedTuple):
+    variant: Variant
+    x: Rows
+    sizes: tuple[int, int, int, int]  # rows, experts, strips and lines
+    arguments: tuple[Any, ...]
 
 
 def entry_point(body: Callable[[Problem, Int, Int, Int], None]) -> Callable[..., None]:
@@ -75,36 +82,27 @@ def entry_point(body: Callable[[Problem, Int, Int, Int], None]) -> Callable[...,
     return grouped_gemm
 
 
-def run(queue: Queue, product: Product, launch: Callable[[Variant, Rows, tuple[Any, ...]], None]) -> None:
-    """Convert what the kernels cannot read or write, around `launch(variant, x, arguments)`."""
-    x, weights, layout, groups, bias, out, rows, n, k, activation = product
+def job_for(queue: Queue, product: Product) -> Job:
+    """With `x` and the bias converted if need be. The output must be of `OUT_DTYPES`."""
+    x, weights, layout, groups, bias, sums, rows, n, k, activation = product
     if bias is not None and bias.dtype not in BIAS_DTYPES:
         bias = convert.contiguous(queue, bias, FLOAT32)
-    sums = out if out.dtype in OUT_DTYPES else queue.temporary(out.shape, FLOAT32)
-    if sums is not out:
-        convert.copy(queue, out, sums)  # rows that no expert has must come back unchanged
     paired = bool(activation) or sums.dtype.itemsize == 4 or (n % 2 == 0 and sums.pointer % 4 == 0)
     x_varies = x.factors is not None and x.factors.shape[0] > 1
-    variant = Variant(
-        layout.codes,
-        sums.dtype,
-        paired,
-        activation,
-        x.element,
-        x.factors is not None,
-        x_varies or layout.spans > 1,
-    )
+    by_token, vary = x.factors is not None, x_varies or layout.spans > 1
+    joins = by_token and vary and layout.codes.has_factors and layout.is_level
+    variant = Variant(layout.codes, sums.dtype, paired, activation, x.element, by_token, vary, joins)
+    lines = -(-k // (SLAB_K * variant.slabs_per_line))
     arguments = (
         *(weights, groups, bias, sums, x.factors),
         *(groups and item_code(groups.dtype), product.has_counts),
         *(bias and BIAS_DTYPES.index(bias.dtype), product.bias_pitch),
-        *(rows, layout.experts, n, layout.strips, layout.slabs, -(-k // (SLAB_K * variant.slabs_per_line))),
+        *(rows, layout.experts, n, layout.strips, layout.slabs, lines),
         panel_height(rows // layout.experts, layout.strips * variant.line_bytes),
         *(layout.codes.slab_bytes, layout.spans, x.factors.shape[1] if x.factors and x_varies else 0),
     )
-    launch(variant, _aligned_rows(queue, x.values, x.element is not None, rows, k), arguments)
-    if sums is not out:
-        convert.copy(queue, sums, out)
+    aligned = _aligned_rows(queue, x.values, x.element is not None, rows, k)
+    return Job(variant, aligned, (rows, layout.experts, layout.strips, lines), arguments)
 
 
 def _aligned_rows(queue: Queue, x: DeviceArray, is_fp8: bool, rows: int, k: int) -> Rows:

@@ -21,6 +21,7 @@ class Variant(NamedTuple):
     fp8: ElementFormat | None = None  # of `x`, if both operands are multiplied as FP8
     has_token_factors: bool = False
     factors_vary: bool = False  # along K, for either operand
+    joins_factors: bool = False  # those vary, and a strip has just one, so its tokens' can include it
 
     @property
     def slabs_per_line(self) -> int:
