@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import importlib.metadata
+import math
 import pickle
 import threading
 from collections.abc import Callable, Iterator
@@ -103,6 +104,11 @@ def lower_on_gpu(function: Callable[..., Any], signature: Any, generate: Callabl
     template = templates.make_concrete_template(function.__name__, function, [signature])
     declarations.register_global(function, numba.types.Function(template))
     importlib.import_module("numba.cuda.cudaimpl").registry.lower(function, *signature.args)(generate)
+
+
+def array_fields(pointer: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> list[int]:
+    """The 64-bit arguments in which a kernel takes an array. The first two are for Python's own objects."""
+    return [0, 0, math.prod(shape), itemsize, pointer, *shape, *strides]
 
 
 def simulated_memory(array: Any) -> np.ndarray:

@@ -12,6 +12,13 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", sorted(page for page, examples in PAGES.items() if examples))
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=pytest.mark.toolchain if page == "blackwell.md" else ())
+        for page, examples in sorted(PAGES.items())
+        if examples
+    ],
+)
 def test_examples(page):
     exec("\n".join(PAGES[page]), {"__name__": __name__})

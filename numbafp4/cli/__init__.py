@@ -7,6 +7,7 @@ import typer
 from numbafp4.cli import patch
 from numbafp4.cli.demo import demo
 from numbafp4.cli.info import info
+from numbafp4.cli.selftest import selftest
 from numbafp4.cli.terminal import printable
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(info)
+app.command()(selftest)
 app.add_typer(patch.app, name="patch")
 
 

@@ -22,10 +22,9 @@ CPU_PRODUCTS = "CPU loops over packed weights"
 
 def info() -> None:
     """Show the devices, the toolchain, and the kernel that each operation would use."""
-    versions = f"Python {platform.python_version()}, NumPy {np.__version__}, Numba {numba.__version__}"
     print_facts(
         {
-            "numbafp4": f"{numbafp4.__version__} ({versions})",
+            "numbafp4": versions(),
             "toolchain": _toolchain(),
             "kernel cache": str(cache.directory()),
             "cpu": cpu_name(),
@@ -38,6 +37,11 @@ def info() -> None:
     for ordinal in range(devices.gpu_count()):
         gpu = gpu_at(ordinal)
         print_facts({f"cuda:{ordinal}": gpu_name(gpu), **_kernels_on(gpu)})
+
+
+def versions() -> str:
+    others = f"Python {platform.python_version()}, NumPy {np.__version__}, Numba {numba.__version__}"
+    return f"{numbafp4.__version__} ({others})"
 
 
 def cpu_name() -> str:
@@ -68,7 +72,7 @@ def _toolchain() -> str:
 
 
 def _kernels_on(gpu: GPU) -> dict[str, str]:
-    from numbafp4.ptx.convert import has_convert, has_stochastic_convert
+    from numbafp4.ptx.convert import can_decode, can_encode, has_stochastic_convert
 
     architecture = kernels("casts").instruction_set(gpu)
 
@@ -82,7 +86,8 @@ def _kernels_on(gpu: GPU) -> dict[str, str]:
         "  linear, grouped_gemm, moe": product_kernel(gpu),
         "    with compute_dtype=float32": product_kernel(gpu, FLOAT32),
         "  encode, decode, quantize, dequantize": streaming,
-        "    converts": formats_with(has_convert),
+        "    encoding": formats_with(can_encode),
+        "    decoding": formats_with(can_decode),
         "    stochastic_fast": formats_with(has_stochastic_convert),
         "  pack, unpack, swizzle_scales": general,
     }

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.blocking import Blocking, axis_last, axis_restored
 from numbafp4.formats import ElementFormat
-from numbafp4.kernels import convert
+from numbafp4.kernels import convert, known_answers
 from numbafp4.kernels.amax import given_amax
 from numbafp4.kernels.portable import dequantize as portable_dequantize
 from numbafp4.kernels.portable import elements as portable_elements
@@ -19,8 +19,10 @@ from numbafp4.kernels.streaming import elements as streaming_elements
 from numbafp4.kernels.streaming import quantize as streaming_quantize
 from numbafp4.kernels.streaming.codec import Encoding
 from numbafp4.kernels.streaming.patches import ALIGNMENT, DTYPES, LARGEST, RUN, planes_of
-from numbafp4.ptx.architectures import ARCHITECTURES
+from numbafp4.ptx.architectures import ARCHITECTURES, HOPPER
+from numbafp4.ptx.convert import can_decode, can_encode, has_stochastic_convert
 from numbafp4.rounding import Rounding
+from numbafp4.runtime import first_use
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
@@ -44,8 +46,24 @@ def forced(path: str) -> Iterator[None]:
 
 def instruction_set(gpu: GPU) -> str | None:
     """The architecture whose inline PTX may be used, if any."""
-    architecture = _limit.get() or gpu.architecture
+    architecture = _limit.get() or first_use.usable_architecture(gpu)
     return architecture if architecture in ARCHITECTURES else None
+
+
+def _set_for_encoding(queue: Queue, element: ElementFormat, rounding: Rounding) -> str | None:
+    architecture, mode = instruction_set(queue.gpu), rounding.mode
+    is_new = can_encode(element, architecture) and not can_encode(element, HOPPER[0])
+    is_drawn = mode == "stochastic_fast" and rounding.bits is None
+    if (is_new and mode == "nearest") or (is_drawn and has_stochastic_convert(element, architecture)):
+        known_answers.require_encoding(queue, element, mode, encode)
+    return architecture
+
+
+def _set_for_decoding(queue: Queue, element: ElementFormat) -> str | None:
+    architecture = instruction_set(queue.gpu)
+    if can_decode(element, architecture) and not can_decode(element, HOPPER[0]):
+        known_answers.require_decoding(queue, element, decode)
+    return architecture
 
 
 def encode(
@@ -57,7 +75,7 @@ def encode(
     codes: DeviceArray,
 ) -> None:
     x, rounding, done = convert.contiguous(queue, x), _with_contiguous_bits(queue, rounding), 0
-    architecture = instruction_set(queue.gpu)
+    architecture = _set_for_encoding(queue, element, rounding)
     if architecture and x.dtype in DTYPES and _are_aligned(x, codes) and _draws_by_runs(rounding):
         encoding = Encoding(element, 8, rounding.mode, architecture, saturate, meets_nan=True)
         done = streaming_elements.encode(queue, x, encoding, rounding, codes)
@@ -68,7 +86,7 @@ def encode(
 
 
 def decode(queue: Queue, codes: DeviceArray, element: ElementFormat, out: DeviceArray) -> None:
-    codes, architecture, done = convert.contiguous(queue, codes), instruction_set(queue.gpu), 0
+    codes, architecture, done = convert.contiguous(queue, codes), _set_for_decoding(queue, element), 0
     if architecture and out.dtype in DTYPES and _are_aligned(codes, out):
         done = streaming_elements.decode(queue, codes, element, out, architecture)
     if done < codes.size:
@@ -85,7 +103,8 @@ def quantize(
     parts: Parts,
 ) -> None:
     """Fill `parts`: data, scales and global scale. `x` has its block axis last, and any strides."""
-    architecture, rounding = instruction_set(queue.gpu), _with_contiguous_bits(queue, rounding)
+    architecture = _set_for_encoding(queue, blocking.format.element, rounding)
+    rounding = _with_contiguous_bits(queue, rounding)
     amax = None if limit is None else given_amax(queue, limit, blocking.shape[:-2])
     dtype = x.dtype if x.dtype in DTYPES else FLOAT32
     block = streaming_quantize.block_shape(blocking, recipe)
@@ -113,7 +132,8 @@ def dequantize(queue: Queue, parts: Parts, blocking: Blocking, axis: int, out: D
         convert.contiguous(queue, scales),
         global_scale and convert.contiguous(queue, global_scale),
     )
-    architecture, shifts = instruction_set(queue.gpu), streaming_dequantize.scale_shifts(blocking)
+    architecture = _set_for_decoding(queue, blocking.format.element)
+    shifts = streaming_dequantize.scale_shifts(blocking)
     target = out.transpose(axis_last(axis, out.ndim))
     if architecture and shifts and _are_aligned(parts[0]) and (planes := planes_of(target)):
         streaming_dequantize.dequantize(queue, parts, blocking, shifts, planes, out.dtype, architecture)

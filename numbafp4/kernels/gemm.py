@@ -9,7 +9,7 @@ import numpy as np
 
 from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
-from numbafp4.kernels import repack, tokens
+from numbafp4.kernels import known_answers, repack, tokens
 from numbafp4.kernels.convert import contiguous, copy
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper.tile import HopperTile
@@ -21,8 +21,8 @@ from numbafp4.kernels.product import Product, Tokens
 from numbafp4.kernels.slabs import QUARTER, layout_of
 from numbafp4.kernels.tensor.epilogue import OUT_DTYPES
 from numbafp4.operands import Packed, Weights
-from numbafp4.ptx.architectures import ARCHITECTURES, FROM_ADA, HOPPER
-from numbafp4.runtime import replay
+from numbafp4.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
+from numbafp4.runtime import first_use, replay
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
@@ -88,8 +88,11 @@ def multiply(
     elif family is portable:
         operand = Tokens(tokens.decoded(queue, x, FLOAT32))
     else:
-        as_fp8 = queue.gpu.architecture in FROM_ADA and tokens.are_fp8(x, layout)
-        operand = tokens.unrounded(queue, x, as_fp8)
+        types = tokens.multiply_for(x.blocking, layout.codes, first_use.usable_architecture(queue.gpu))
+        if types.architectures == DESKTOP_BLACKWELL:
+            formats = (x.blocking.format, blocking.format)
+            known_answers.require_product(queue, types, *formats, multiply)
+        operand = tokens.unrounded(queue, x, types, layout.codes)
     resident = [None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, bias)]
     rows = out.size // out.shape[-1]
     sums = out if family is portable or out.dtype in OUT_DTYPES else queue.temporary(out.shape, FLOAT32)

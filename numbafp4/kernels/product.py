@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
-from numbafp4.formats import ElementFormat
 from numbafp4.kernels.slabs import Layout
+from numbafp4.ptx.mma import BF16, Multiply
 from numbafp4.runtime.views import DeviceArray
 
 
 class Tokens(NamedTuple):
-    """`values` is `[..., k]` with any strides: floats, or the codes of an FP8 `element`."""
+    """`values` is `[..., k]` with any strides: floats, or bytes of the multiply's type.
+
+    For multiplies that take scales it is as `scaled_rows` makes it.
+    """
 
     values: DeviceArray
-    element: ElementFormat | None = None
+    types: Multiply = BF16
     factors: DeviceArray | None = None  # [spans of K, rows and some to spare]
 
 

@@ -34,7 +34,7 @@ import numpy as np
 
 from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
-from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, select
+from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, minimum, select
 from numbafp4.blocking import Blocking
 from numbafp4.compat import inline
 from numbafp4.formats import E4M3, E8M0, ElementFormat
@@ -42,6 +42,7 @@ from numbafp4.formats import E4M3, E8M0, ElementFormat
 STRIP = 64
 QUARTER = 16
 SLAB_K = 64
+STEP_BYTES = 512  # of a quarter's bytes for 32 of K
 # Its first word is 1 if any scale is large or any code is not finite, so that kernels need not ask of each.
 HEADER_BYTES = 128
 # The span of a factor that serves all of K.
@@ -177,6 +178,23 @@ def scale_coder(codes: Codes) -> tuple[Callable[[Int], Int], Callable[[Int], Flo
     return (store_e8m0, load_e8m0) if codes.scale == E8M0 else (store_e4m3, load_e4m3)
 
 
+@functools.cache
+def scale_restorer(codes: Codes) -> Callable[[Int], Int]:
+    """`restore(stored)`: the scale's own code, without its sign."""
+    placement = codes.placement
+
+    @inline
+    def restore_e8m0(stored: Int) -> Int:
+        return i32(select(stored == STORED_NAN, 0xFF, stored - placement + 255 * (stored < placement)))
+
+    @inline
+    def restore_e4m3(stored: Int) -> Int:
+        subnormal = (stored & 7 | 8) >> (16 - (stored >> 3) & 31)
+        return minimum(select(stored < 16 << 3, subnormal, stored - (15 << 3)), 0x7F)
+
+    return restore_e8m0 if codes.scale == E8M0 else restore_e4m3
+
+
 @inline
 def _spread(pair: Int) -> Int:
     """A byte's two codes, each as register 0 holds it."""
@@ -197,6 +215,13 @@ def unpack_fragment(word: Int) -> tuple[Int, Int, Int, Int]:
     """Four registers of two placed codes."""
     last = (word << 2) & (_FIELDS ^ _TOP_EXPONENT) | (word >> 6) & _TOP_EXPONENT
     return i32(word & _FIELDS), i32((word << 6) & _FIELDS), i32(_rotated_right(word, 4) & _FIELDS), i32(last)
+
+
+@inline
+def channel_bytes(word: Int) -> tuple[Int, Int]:
+    """For each channel, bytes 0 and 2 hold a code of the step's first half under its match in the second."""
+    first = (word >> 6) & 0x00770077 | _rotated_right(word, 12) & 0x00880088
+    return i32(first), i32(word & 0x00370037 | (word >> 6) & 0x00880088 | (word >> 8) & 0x00400040)
 
 
 @inline

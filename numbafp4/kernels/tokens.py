@@ -6,14 +6,17 @@ import math
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
-from numbafp4.formats import E4M3, E5M2
+from numbafp4.blocking import Blocking
+from numbafp4.formats import E0M3
 from numbafp4.kernels import casts, convert
 from numbafp4.kernels.factors import fill_factors
 from numbafp4.kernels.portable import hadamard
 from numbafp4.kernels.product import Tokens
-from numbafp4.kernels.slabs import WHOLE, Layout, span_of
+from numbafp4.kernels.scaled_rows import scaled_rows
+from numbafp4.kernels.slabs import WHOLE, Codes, Layout, span_of
 from numbafp4.kernels.tensor.variant import FACTOR_SPAN
 from numbafp4.operands import Packed
+from numbafp4.ptx.mma import BF16, Multiply
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -29,11 +32,19 @@ def suits_tensor_cores(x: DeviceArray | Packed, layout: Layout) -> bool:
     return all(span in (0, FACTOR_SPAN, WHOLE) for span in spans)
 
 
-def are_fp8(x: DeviceArray | Packed, layout: Layout) -> bool:
-    """Whether both operands are plain FP8 of kinds that tensor cores multiply."""
-    if not isinstance(x, Packed) or x.blocking.format.scale or layout.codes.scale:
-        return False
-    return {x.blocking.format.element, layout.codes.element} <= {E4M3, E5M2}
+def multiply_for(x: Blocking, codes: Codes, architecture: str) -> Multiply:
+    """The instruction that takes both operands' codes as they are, or else bfloat16's."""
+    scale, elements = x.format.scale, (codes.element, x.format.element)
+    types = Multiply(codes.element.name, x.format.element.name, scale.name if scale else None)
+    if scale != codes.scale or (not scale and any(element.bits != 8 for element in elements)):
+        return BF16
+    if scale:
+        # E0M3 is reported to fault with a scale for every 32.
+        block = 16 if E0M3 in elements else math.gcd(span_of(x), codes.block)
+        if span_of(x) % block or block not in ((16, 32) if types.is_packed else (32,)):
+            return BF16
+        types = types._replace(block=block)
+    return types if architecture in types.architectures else BF16
 
 
 def rotated(queue: Queue, x: DeviceArray) -> DeviceArray:
@@ -50,26 +61,26 @@ def decoded(queue: Queue, x: Packed, dtype: np.dtype = FLOAT32) -> DeviceArray:
     return values
 
 
-def unrounded(queue: Queue, x: Packed, as_fp8: bool) -> Tokens:
+def unrounded(queue: Queue, x: Packed, types: Multiply, codes: Codes) -> Tokens:
     """Codes times one-byte scales are exact in bfloat16, and float32 scales become factors."""
-    format, rows = x.blocking.format, math.prod(x.blocking.shape[:-1])
-    if format.scale and not format.has_global_scale:
-        return Tokens(decoded(queue, x, BFLOAT16))
+    format, rows, factors = x.blocking.format, math.prod(x.blocking.shape[:-1]), None
     x = Packed(x.blocking, *[part and convert.contiguous(queue, part) for part in x[1:]])
-    factors = queue.temporary(
-        (1 if format.scale else x.blocking.blocks_across, rows + _SPARE_FACTORS), FLOAT32
-    )
-    fill_factors(queue, x, not format.scale, 1.0, factors, (x.blocking.rows, factors.shape[1]))
-    if as_fp8:
-        return Tokens(x.data, format.element, factors)
-    if format.scale:
+    if format.has_global_scale or not format.scale:
+        spans = 1 if format.scale else x.blocking.blocks_across
+        factors = queue.temporary((spans, rows + _SPARE_FACTORS), FLOAT32)
+        # The weights' factors make up for a shortfall that only decoding them has.
+        gain = 1 / codes.shortfall if types.scale else 1.0
+        fill_factors(queue, x, not format.scale, gain, factors, (x.blocking.rows, factors.shape[1]))
+    if types != BF16:
+        return Tokens(scaled_rows(queue, x, types) if types.scale else x.data, types, factors)
+    if format.has_global_scale:
         plain = dataclasses.replace(
             format, name=f"{format.name} without its global scale", has_global_scale=False
         )
-        values = decoded(
-            queue, Packed(dataclasses.replace(x.blocking, format=plain), x.data, x.scales), BFLOAT16
-        )
+        x = Packed(dataclasses.replace(x.blocking, format=plain), x.data, x.scales)
+    if format.scale:
+        values = decoded(queue, x, BFLOAT16)
     else:
         values = queue.temporary(x.blocking.shape, BFLOAT16)
         casts.decode(queue, x.data, format.element, values)
-    return Tokens(values, None, factors)
+    return Tokens(values, BF16, factors)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from llvmlite import ir
 from numba import types
@@ -36,7 +36,19 @@ B32 = Operand("r", types.int32)
 B64 = Operand("l", types.int64)
 F32 = Operand("f", types.float32)
 
+# Not PTX. Only our toolchain removes it, so a stand-in that would go unpatched cannot be assembled.
+PATCH_GUARD = "this_format_needs_numbafp4_experimental_kernel;"
 _MARK = re.compile(r"/\* (\S+) needs (.+?) \*/")
+_SPELLING = re.compile(r"/\* (\S+) spells (\w+) (\w+) for (\w+) \*/")
+
+
+class Spelling(NamedTuple):
+    """How the text gives one operand's format. A stand-in is patched to what is meant, after assembly."""
+
+    opcode: str
+    operand: str
+    spelled: str
+    meant: str
 
 
 def instruction(
@@ -47,6 +59,7 @@ def instruction(
     updates: Operand | None = None,
     on: tuple[str, ...] = ARCHITECTURES,
     pure: bool = False,
+    spellings: tuple[Spelling, ...] = (),
 ) -> Callable[[Function], Function]:
     """Declare the decorated function, which is the instruction's model, to compile to `text`.
 
@@ -65,6 +78,9 @@ def instruction(
     def declare(model: Function) -> Function:
         # Numba caches device functions across architectures, so the check reads the finished PTX.
         marked = f"{text} /* {model.__name__} needs {' '.join(on)} */"
+        marked += "".join(" /* {} spells {} {} for {} */".format(*spelling) for spelling in spellings)
+        if any(spelling.spelled != spelling.meant for spelling in spellings):
+            marked += f" {PATCH_GUARD}"
 
         def generate(context: Any, builder: Any, _: Any, arguments: list[Any]) -> Any:
             values = [_registers(builder, value, o) for value, o in zip(arguments, operands, strict=True)]
@@ -100,6 +116,18 @@ def check_architecture(ptx: str, architecture: str) -> None:
     for name, supported in set(_MARK.findall(ptx)):
         if architecture not in supported.split():
             raise ValueError(f"the instruction {name} does not exist on {architecture}, only on {supported}")
+
+
+def stand_ins(ptx: str) -> list[Spelling]:
+    """What a kernel needs patched. A patch changes every match, so a spelling must have one meaning."""
+    meanings: dict[tuple[str, ...], Spelling] = {}
+    for spelling in sorted({Spelling(*found) for found in _SPELLING.findall(ptx)}):
+        if (other := meanings.setdefault(spelling[:3], spelling)) != spelling:
+            raise ValueError(
+                f"one kernel cannot have both {other.meant} and {spelling.meant} as operand "
+                f"{spelling.operand!r} of {spelling.opcode}, since PTX spells both as {spelling.spelled}"
+            )
+    return [spelling for spelling in meanings.values() if spelling.spelled != spelling.meant]
 
 
 def _registers(builder: Any, value: Any, operand: Operand) -> list[Any]:

@@ -11,14 +11,21 @@ import numpy as np
 from numbafp4.arithmetic.elements import decoder, encoder
 from numbafp4.arithmetic.floats import magnitude_bits
 from numbafp4.arithmetic.primitives import Int, bits_of, i32
-from numbafp4.formats import E2M1, E2M3, E3M2, E4M3, E5M2, ElementFormat
-from numbafp4.ptx.architectures import BLACKWELL, DATACENTRE_BLACKWELL, FROM_ADA
-from numbafp4.ptx.assembly import B32, F32, instruction
+from numbafp4.formats import E0M3, E2M1, E2M3, E3M2, E3M4, E4M3, E5M2, ElementFormat
+from numbafp4.ptx.architectures import BLACKWELL, DATACENTRE_BLACKWELL, DESKTOP_BLACKWELL, FROM_ADA
+from numbafp4.ptx.assembly import B32, F32, Spelling, instruction
 
 _CONVERTS_ON = {E4M3: FROM_ADA, E5M2: FROM_ADA, E3M2: BLACKWELL, E2M3: BLACKWELL, E2M1: BLACKWELL}
+# PTX cannot spell these. Nobody has shown that hardware decodes them, so only encoding uses them.
+STAND_INS = {E3M4: E5M2, E0M3: E2M1}
+_ENCODES_ON = _CONVERTS_ON | dict.fromkeys(STAND_INS, DESKTOP_BLACKWELL)
 
 
-def has_convert(element: ElementFormat, architecture: str | None) -> bool:
+def can_encode(element: ElementFormat, architecture: str | None) -> bool:
+    return architecture in _ENCODES_ON.get(element, ())
+
+
+def can_decode(element: ElementFormat, architecture: str | None) -> bool:
     return architecture in _CONVERTS_ON.get(element, ())
 
 
@@ -37,12 +44,15 @@ def _word_of(codes: list[Int], element: ElementFormat) -> Int:
 @functools.cache
 def encode_nearest(element: ElementFormat) -> Callable[[tuple], Int]:
     """`encode(values)`, saturating."""
-    convert = f"cvt.rn.satfinite.{element.name}x2.f32"
+    spelled = STAND_INS.get(element, element)
+    # `.relu` marks a convert for the patcher, which clears it.
+    spellings = (Spelling("F2FP", "destination", spelled.name, element.name),) * (spelled != element)
+    convert = f"cvt.rn.satfinite{'.relu' * len(spellings)}.{spelled.name}x2.f32"
     join = "mov.b32 $0, {p0, p1};" if spacing(element) == 8 else "mov.b16 h, {p0, p1}; cvt.u32.u16 $0, h;"
     registers = f".reg .b{2 * spacing(element)} p<2>; .reg .b16 h;"
     text = f"{{ {registers} {convert} p0, $2, $1; {convert} p1, $4, $3; {join} }}"
 
-    @instruction(text, takes=(F32 * 4,), gives=B32, on=_CONVERTS_ON[element], pure=True)
+    @instruction(text, takes=(F32 * 4,), gives=B32, on=_ENCODES_ON[element], pure=True, spellings=spellings)
     def cvt_rn(values: tuple) -> Int:
         return _word_of(list(encoder(element)(np.array(values, np.float32), 0)), element)
 

@@ -7,6 +7,7 @@ from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import inline
 from numbafp4.ptx.architectures import HOPPER
 from numbafp4.ptx.assembly import B32, F32, Operand, instruction, no_model, register_list
+from numbafp4.ptx.mma import BF16, Multiply
 
 # A descriptor's high word: the 128-byte swizzle, and 1024 bytes from one group of eight rows to the next.
 _SWIZZLED_ROWS = 1 << 30 | 1024 >> 4
@@ -25,7 +26,7 @@ def wait() -> None:
 
 
 @functools.cache
-def multiply(widths: range, types: tuple[str, str], fresh: bool) -> Callable[[tuple, tuple, Int, Int], tuple]:
+def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[tuple, tuple, Int, Int], tuple]:
     """`sums = multiply(sums, a, b, choice)` starts one committed group of four multiplies.
 
     Each takes 64 rows by 32 bytes of K from four registers of `a`, and the next 32 bytes of the
@@ -33,8 +34,9 @@ def multiply(widths: range, types: tuple[str, str], fresh: bool) -> Callable[[tu
     the last sums alone. Jumping to the width here, instead of having a loop for each, keeps a kernel small
     and quick to compile.
     """
-    steps, (depth, transposed) = 4, (16, ", 0") if types[0] == "bf16" else (32, "")
-    size = widths[-1] // 2
+    steps, size, kind = 4, widths[-1] // 2, B32 if types.is_integer else F32
+    suffix = f"k{types.depth}.{'s32' if types.is_integer else 'f32'}.{types.a}.{types.b}"
+    signs_and_transposition = "" if types.is_integer else ", 1, 1, 0" if types == BF16 else ", 1, 1"
     descriptor, choice = f"${size + 4 * steps}", f"${size + 4 * steps + 1}"
     lines = [f".reg .b32 low; .reg .b64 b<{steps}>;"]
     for step in range(steps):
@@ -47,12 +49,12 @@ def multiply(widths: range, types: tuple[str, str], fresh: bool) -> Callable[[tu
         lines.append(f"N{n}: wgmma.fence.sync.aligned;")
         for step in range(steps):
             operands = f"{register_list(0, n // 2)}, {register_list(size + 4 * step, 4)}, b{step}"
-            shape, keeps = f"m64n{n}k{depth}.f32.{'.'.join(types)}", "never" if fresh and step == 0 else 1
-            lines.append(f"wgmma.mma_async.sync.aligned.{shape} {operands}, {keeps}, 1, 1{transposed};")
+            options = ("never" if fresh and step == 0 else "1") + signs_and_transposition
+            lines.append(f"wgmma.mma_async.sync.aligned.m64n{n}{suffix} {operands}, {options};")
         lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")
     text = "\n".join(["{", *lines, "DONE: }"])
 
-    @instruction(text, updates=F32 * size, takes=(B32 * (4 * steps), B32, B32), on=HOPPER)
+    @instruction(text, updates=kind * size, takes=(B32 * (4 * steps), B32, B32), on=HOPPER)
     def wgmma(sums: tuple, a: tuple, b: Int, choice: Int) -> tuple:
         no_model()
 

@@ -21,6 +21,17 @@ def larger_magnitude(largest: Float, x: Float) -> Float:
     return float_of(MAGNITUDE) if np.isnan(largest) or np.isnan(x) else max(largest, abs(x))
 
 
+@instruction(
+    "{ .reg .f32 t, n; min.f32 t, $2, $1; neg.f32 n, $1; max.f32 $0, t, n; }",
+    takes=(F32, F32),
+    gives=F32,
+    pure=True,
+)
+def clamped(limit: Float, x: Float) -> Float:
+    """`x` within `-limit` and `limit`, which it is for NaN."""
+    return max(x, np.float32(-limit)) if x < limit else np.float32(limit)
+
+
 @instruction("shf.l.wrap.b32 $0, $2, $1, 1;", takes=(B32, F32), gives=B32, pure=True)
 def append_sign(word: Int, x: Float) -> Int:
     """`word << 1`, with the sign of `x` as its lowest bit."""

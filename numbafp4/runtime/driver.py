@@ -1,9 +1,11 @@
 """The CUDA driver: devices, memory, modules and launches. No other module calls it."""
 
+import contextlib
 import ctypes
 import functools
 import struct
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -11,6 +13,7 @@ from cuda.bindings import driver as cu
 from numbafp4.runtime.kernel import Kernel, Pointer
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
+_SLOTS = {"int32": "i4x", "int64": "q", "float32": "f4x", "float64": "d"}
 _TENSOR_MAP_BYTES = 128
 _TENSOR_ITEMS = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
 _TENSOR_LAYOUT = (
@@ -54,6 +57,25 @@ def device_holding(pointer: int) -> int:
     return int(_call(cu.cuPointerGetAttribute(ordinal, pointer)))
 
 
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """While any stream is captured, waiting and creating pools are forbidden unless the thread opts out."""
+    mode = _call(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        _call(cu.cuThreadExchangeStreamCaptureMode(mode))
+
+
+@contextlib.contextmanager
+def own_stream() -> Iterator[int]:
+    stream = _call(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    try:
+        yield int(stream)
+    finally:
+        _call(cu.cuStreamDestroy(stream))
+
+
 class Context:
     """A GPU's primary context, which PyTorch, CuPy, JAX and Numba share. Use it between enter and leave."""
 
@@ -86,14 +108,9 @@ class Context:
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = self.ordinal
         threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        # Creating a pool is forbidden during a graph capture unless the thread opts out of that check.
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        mode = _call(cu.cuThreadExchangeStreamCaptureMode(relaxed))
-        try:
+        with outside_capture():
             pool = _call(cu.cuMemPoolCreate(properties))
             _call(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_POOL_KEEPS_BYTES)))
-        finally:
-            _call(cu.cuThreadExchangeStreamCaptureMode(mode))
         return pool
 
     def allocate(self, size: int, stream: int) -> int:
@@ -170,4 +187,4 @@ class Launcher(threading.local):
 
 def _struct_slot(parameter: Any) -> str:
     """Every slot is padded to eight bytes, which keeps them all aligned."""
-    return "Q" if isinstance(parameter, Pointer) else {"int32": "i4x", "int64": "q"}[parameter.name]
+    return "Q" if isinstance(parameter, Pointer) else _SLOTS[parameter.name]

@@ -1,6 +1,8 @@
 """The queue of a real GPU."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -44,12 +46,21 @@ class HardwareQueue(Queue):
 
     def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
         if blocks:
-            values = [a.pointer if type(a) is DeviceArray else a or 0 for a in arguments]
+            values = [a.pointer if type(a) is DeviceArray else 0 if a is None else a for a in arguments]
             if kernel.takes_tensor_map:
                 values[0] = (arguments[0].array.pointer, *arguments[0][1:])
             launcher = _launcher(self.gpu, kernel)
             launcher.launch(blocks, self.stream, values)
             self._steps.append((launcher, blocks, arguments))
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[Queue]:
+        with (
+            driver.outside_capture(),
+            driver.own_stream() as stream,
+            HardwareQueue(self.gpu.ordinal, stream) as other,
+        ):
+            yield other
 
     def only_launch(self) -> Launch | None:
         if len(self._steps) != 1 or self._steps[0] is None or self._temporaries:

@@ -23,7 +23,7 @@ def pointer_to(dtype: Any) -> Pointer:
     return Pointer(stored_as(np.dtype(dtype)))
 
 
-# A Pointer, or the dtype of an integer.
+# A Pointer, or the dtype of a number.
 Parameter = Any
 
 
@@ -57,5 +57,6 @@ class Kernel:
     overlaps: bool = False
     # Neighbouring blocks that run together, and can reach each other's shared memory.
     cluster: int = 1
-    # Formats that are patched into the assembled code: an operand, its stand-in, and what it becomes.
-    rewrites: tuple[tuple[str, str, str], ...] = ()
+    # Numba's types for a user's kernel, which `parameters` has flattened. Its source is not ours, so no
+    # key could tell when it changes, and it is never kept on disk.
+    signature: tuple[Any, ...] | None = None

@@ -1,7 +1,8 @@
 """One call's work on one GPU, real or simulated, in stream order."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -65,6 +66,11 @@ class Queue(ABC):
 
     @abstractmethod
     def _copy(self, target: int, source: int, size: int) -> None: ...
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator["Queue"]:
+        """A queue on the same GPU that may copy and wait, even while this one is being captured."""
+        yield self
 
     def only_launch(self) -> Launch | None:
         """If one launch is all that was queued, and this queue can repeat it."""

@@ -1,6 +1,7 @@
-"""From a kernel's Python to a cubin, for any architecture and with no GPU: NVVM, then ptxas."""
+"""From a kernel's Python to a cubin, for any architecture and with no GPU: NVVM, ptxas, the patcher."""
 
 import functools
+import importlib.util
 import re
 import subprocess
 import tempfile
@@ -9,10 +10,9 @@ from pathlib import Path
 
 import numba
 
-import numbafp4_patch as patcher
 from numbafp4 import compat
 from numbafp4.ptx.architectures import compute_capability
-from numbafp4.ptx.assembly import check_architecture
+from numbafp4.ptx.assembly import PATCH_GUARD, check_architecture, stand_ins
 from numbafp4.ptx.asynchronous import TENSOR_MAP_PARAMETER
 from numbafp4.ptx.memory import SHARED_DECLARATION
 from numbafp4.runtime import cache
@@ -32,7 +32,8 @@ class Toolchain:
         stamps = [
             (str(tool), tool.stat().st_size, tool.stat().st_mtime_ns) for tool in (self.nvvm, self.ptxas)
         ]
-        return f"numba-cuda {compat.numba_cuda_version()} {stamps}"
+        patcher = Path(importlib.util.find_spec("numbafp4_patch").origin).parent  # type: ignore
+        return f"numba-cuda {compat.numba_cuda_version()} {stamps} {cache.fingerprint(patcher)}"
 
     @functools.cached_property
     def ptxas_version(self) -> str:
@@ -62,26 +63,37 @@ def find_toolchain() -> Toolchain:
 
 def build(kernel: Kernel, architecture: str) -> bytes:
     """The kernel's cubin, from the disk cache if it is there."""
+    if kernel.signature is not None:
+        return finished(compile_kernel(kernel, architecture), architecture)
     key = f"{kernel.name} {architecture} {find_toolchain().identity}"
-    if kernel.rewrites:
-        key += f" {kernel.rewrites} {cache.fingerprint(Path(patcher.__file__).parent)}"
     cubin = cache.load(key)
     if cubin is None:
-        cubin, _ = assemble(compile_kernel(kernel, architecture), architecture)
-        if kernel.rewrites:
-            rewrites = [patcher.Rewrite(*rewrite) for rewrite in kernel.rewrites]
-            cubin = patcher.patch(cubin, rewrites, any_architecture=True).cubin
+        cubin = finished(compile_kernel(kernel, architecture), architecture)
         cache.save(key, cubin)
     return cubin
 
 
+def finished(ptx: str, architecture: str) -> bytes:
+    """Assembled, and with its stand-in formats patched."""
+    spellings, (cubin, _) = stand_ins(ptx), assemble(ptx, architecture)
+    if not spellings:
+        return cubin
+    import numbafp4_patch as patcher
+
+    rewrites = [
+        patcher.Rewrite(operand, old, new, opcode=opcode, marked=operand == "destination")
+        for opcode, operand, old, new in spellings
+    ]
+    return patcher.patch(cubin, rewrites, any_architecture=True).cubin
+
+
 def compile_kernel(kernel: Kernel, architecture: str) -> str:
-    types = [_numba_type(parameter) for parameter in kernel.parameters]
+    types = list(kernel.signature or map(_numba_type, kernel.parameters))
     bounds = (kernel.threads, kernel.resident_blocks)
     ptx = compat.compile_ptx(kernel.function, types, compute_capability(architecture), bounds)
     check_architecture(ptx, architecture)
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
-    ptx = ptx.replace(mangled, ENTRY)
+    ptx = ptx.replace(mangled, ENTRY).replace(PATCH_GUARD, "")
     if kernel.takes_tensor_map:
         ptx = ptx.replace(f".entry {ENTRY}(", f".entry {ENTRY}(\n\t{TENSOR_MAP_PARAMETER},")
     if kernel.cluster > 1:

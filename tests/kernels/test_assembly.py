@@ -9,7 +9,7 @@ import numbafp4 as nf
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.blocking import Blocking
-from numbafp4.kernels import convert, factors, repack
+from numbafp4.kernels import convert, factors, repack, scaled_rows
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper import tile as hopper_tile
 from numbafp4.kernels.mma import kernel as mma
@@ -34,9 +34,11 @@ from numbafp4.kernels.streaming.codec import Encoding
 from numbafp4.kernels.streaming.patches import LARGEST
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx.architectures import ARCHITECTURES, FROM_HOPPER
+from numbafp4.ptx.mma import Multiply
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import INT64
+from numbafp4_patch import list_instructions
 from tests.support import ELEMENTS, RECIPES, ROUNDINGS, disassembled
 
 pytestmark = pytest.mark.toolchain
@@ -44,6 +46,7 @@ exhaustive = pytest.mark.exhaustive
 
 FP8, NARROWER = {"e4m3", "e5m2"}, {"e3m2", "e2m3", "e2m1"}
 CONVERTS = {"sm_80": set(), "sm_86": set(), "sm_89": FP8, "sm_90a": FP8}
+FP8_PAIR = Multiply("e4m3", "e4m3")
 E2M1, NVFP4 = nf.get_format("e2m1"), nf.get_format("nvfp4")
 
 
@@ -58,7 +61,13 @@ def check_converts(kernel, architecture, element, rounding):
     has_convert = element.name in CONVERTS.get(architecture, FP8 | NARROWER)
     has_stochastic = has_convert and architecture in ("sm_100a", "sm_103a")
     assert ("cvt.rs" in ptx) == (has_stochastic and rounding == "stochastic_fast")
-    if not kernel.name.startswith(("codes", "encode value")):
+    if element.name in ("e3m4", "e0m3"):
+        is_patched = (
+            architecture[:5] == "sm_12" and rounding == "nearest" and not kernel.name.startswith("decode")
+        )
+        listed = list_instructions(toolchain.finished(ptx, architecture)) if "cvt.rn.satfinite" in ptx else []
+        assert any(found.formats["destination"] == element.name for found in listed) == is_patched
+    elif not kernel.name.startswith(("codes", "encode value")):
         assert (f".{element.name}x2" in ptx) == (has_convert and rounding == "nearest")
 
 
@@ -85,9 +94,9 @@ VARIANTS = [
     Variant(codes_of("mxfp4"), FLOAT32),
     Variant(codes_of("nvfp4"), BFLOAT16, activation="gpt-oss"),
     Variant(codes_of("mxfp4"), BFLOAT16, activation="swiglu"),
-    Variant(codes_of("fp8"), BFLOAT16, fp8=nf.get_format("e5m2"), has_token_factors=True),
-    Variant(codes_of("fp8"), BFLOAT16, fp8=nf.get_format("e4m3"), has_token_factors=True, factors_vary=True),
-    Variant(codes_of("fp8"), BFLOAT16, True, None, nf.get_format("e4m3"), True, True, joins_factors=True),
+    Variant(codes_of("fp8"), BFLOAT16, types=Multiply("e4m3", "e5m2"), has_token_factors=True),
+    Variant(codes_of("fp8"), BFLOAT16, types=FP8_PAIR, has_token_factors=True, factors_vary=True),
+    Variant(codes_of("fp8"), BFLOAT16, True, None, FP8_PAIR, True, True, joins_factors=True),
     Variant(codes_of("fp8"), BFLOAT16, factors_vary=True),
     *[Variant(codes_of(name), BFLOAT16) for name in ("nvfp4_e0m3", "mxfp6_e3m2", "mxfp8")],
 ]
@@ -114,7 +123,9 @@ def test_the_hopper_kernel(tile, variant, tmp_path):
     assert " 0 bytes stack frame, 0 bytes spill stores" in report
     assert "serialized" not in report
     # Multiplies go in groups of four, and only the last of a group signals that it has finished.
-    multiplies = re.findall(r"QGMMA.*" if variant.fp8 else r"HGMMA.*", sass)
+    multiplies = re.findall(
+        r"HGMMA.*" if variant.decodes else r"IGMMA.*" if variant.types.is_integer else r"QGMMA.*", sass
+    )
     assert len(multiplies) == 4 * sum("gsb0" in line for line in multiplies) > 0
 
 
@@ -130,7 +141,7 @@ def test_the_hopper_kernel(tile, variant, tmp_path):
         for turn, tile in enumerate(mma_tile.TILES)
         for i, variant in enumerate(VARIANTS)
         for place, architecture in enumerate(ARCHITECTURES)
-        if not variant.fp8 or architecture not in ("sm_80", "sm_86")
+        if architecture in variant.types.architectures
     ],
 )
 def test_the_mma_kernel(tile, variant, architecture):
@@ -141,8 +152,41 @@ def test_the_mma_kernel(tile, variant, architecture):
         < tile.resident * tile.shared_bytes
         <= (99 if architecture[3:5] in ("86", "89", "12") else 227) << 10
     )
-    assert ("m16n8k32" if variant.fp8 else "m16n8k16") in ptx
+    assert ("m16n8k16" if variant.decodes else "m16n8k32") in ptx
     assert ", 0 bytes spill stores" in report
+
+
+# The weights' format, the multiply, and the one instruction that the patched kernel must hold.
+SCALED = [
+    ("mxfp4", Multiply("e2m1", "e2m1", "e8m0", 32), "OMMA.SF e2m1 e2m1 e8m0 2X"),
+    ("nvfp4", Multiply("e2m1", "e2m1", "e4m3", 16), "OMMA.SF e2m1 e2m1 e4m3 4X"),
+    ("mxfp4", Multiply("e2m1", "e0m3", "e8m0", 16), "OMMA.SF e2m1 e0m3 e8m0 4X"),
+    ("nvfp4_e0m3", Multiply("e0m3", "e2m1", "e4m3", 16), "OMMA.SF e0m3 e2m1 e4m3 4X"),
+    ("mxfp4", Multiply("e2m1", "e4m3", "e8m0", 32), "QMMA.SF e2m1 e4m3"),
+    ("mxfp6_e2m3", Multiply("e2m3", "e3m4", "e8m0", 32), "QMMA.SF e2m3 e3m4"),
+    ("fp8_e3m4", Multiply("e3m4", "e4m3"), "QMMA e3m4 e4m3"),
+]
+
+
+@pytest.mark.parametrize(
+    ("format", "types", "expected", "tile", "architecture"),
+    [
+        pytest.param(
+            *case, tile, architecture, marks=() if (i - turn) % 6 == 0 == (i - place) % 2 else exhaustive
+        )
+        for i, case in enumerate(SCALED)
+        for turn, tile in enumerate(mma_tile.TILES)
+        for place, architecture in enumerate(("sm_120a", "sm_121a"))
+    ],
+)
+def test_the_multiplies_of_sm_120(format, types, expected, tile, architecture):
+    variant = Variant(codes_of(format), FLOAT32, types=types, has_token_factors=types.scale != "e8m0")
+    tile = mma_tile.fitted(tile, variant, architecture)
+    ptx, _, report = assembled(mma.gemm_kernel(tile, variant, True), architecture)
+    assert tile.resident * tile.shared_bytes <= 99 << 10
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report
+    listed = list_instructions(toolchain.finished(ptx, architecture))
+    assert {" ".join([i.opcode, *i.formats.values(), *i.modifiers]) for i in listed} == {expected}
 
 
 def test_an_instruction_is_refused_where_it_does_not_exist():
@@ -170,6 +214,8 @@ def test_the_portable_kernels_hold_no_inline_ptx(architecture):
         gemm.gemm_kernel(gemm.TILES[1], codes_of("fp8"), FLOAT32, INT64, FLOAT32),
         repack.repack_kernel(codes_of("nvfp4")),
         factors.factors_kernel(NVFP4, True, 1.0),
+        scaled_rows.rows_kernel(Multiply("e2m1", "e2m1", "e4m3", 16)),
+        scaled_rows.rows_kernel(Multiply("e2m1", "e3m2", "e8m0", 32)),
         routing.count_kernel(INT64),
         routing.gather_kernel(INT64, np.dtype(np.uint64)),
         mixing.activate_kernel("swiglu", BFLOAT16),

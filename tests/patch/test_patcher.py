@@ -1,21 +1,18 @@
 """The patcher, against what ptxas writes and what nvdisasm reads."""
 
-import dataclasses
 import itertools
 import subprocess
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-import numbafp4 as nf
-from numbafp4.formats import E4M3, E5M2
+from numbafp4.formats import E0M3, E3M4, E4M3
 from numbafp4.kernels.streaming import elements
 from numbafp4.kernels.streaming.codec import Encoding
 from numbafp4.runtime import toolchain
 from numbafp4_patch import CubinError, Rewrite, architecture_of, list_instructions, patch
 from tests.patch.cubins import code_of, cubin_of, decode, encode, lines_of, omma, qmma, scaled_qmma
-from tests.support import BFLOAT16, assert_same, disassembled
+from tests.support import BFLOAT16, disassembled
 
 pytestmark = pytest.mark.toolchain
 
@@ -185,21 +182,12 @@ def test_patches_that_are_refused():
         list_instructions(cubin_of("", "sm_80"))
 
 
-def test_the_runtime_patches_before_it_caches():
-    plain = elements.encode_kernel(BFLOAT16, Encoding(E5M2, 8, "nearest", "sm_120a", meets_nan=True))
-    hidden = dataclasses.replace(plain, rewrites=(("destination", "e5m2", "e3m4"),))
-    for kernel, name in [(plain, "e5m2"), (hidden, "e3m4")] * 2:
-        listed = list_instructions(toolchain.build(kernel, "sm_120a"))
-        assert {instruction.formats["destination"] for instruction in listed} == {name}
-
-
-@pytest.mark.hopper
-def test_a_patched_convert_gives_the_other_format_s_bytes(monkeypatch, rng):
-    unpatched, rewrites = elements.encode_kernel, (("destination", "e5m2", "e4m3"),)
-    monkeypatch.setattr(
-        elements,
-        "encode_kernel",
-        lambda *choices: dataclasses.replace(unpatched(*choices), rewrites=rewrites),
-    )
-    x = rng.uniform(-448, 448, 4096).astype(np.float32)
-    assert_same(nf.encode(x, "e5m2", device="cuda"), x.astype(ml_dtypes.float8_e4m3fn).view(np.uint8))
+@pytest.mark.parametrize("element", [E3M4, E0M3])
+def test_the_runtime_patches_before_it_caches(element, monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBAFP4_CACHE_DIR", str(tmp_path))
+    kernel = elements.encode_kernel(BFLOAT16, Encoding(element, 8, "nearest", "sm_120a", meets_nan=True))
+    built = toolchain.build(kernel, "sm_120a")
+    monkeypatch.delattr(toolchain, "compile_kernel")
+    assert toolchain.build(kernel, "sm_120a") == built
+    assert {str(found.formats["destination"]) for found in list_instructions(built)} == {element.name}
+    assert not any("relu" in found.modifiers for found in list_instructions(built))

@@ -9,7 +9,7 @@ from numbafp4.compat import inline
 from numbafp4.ptx import copies, mma, packed, warp
 from numbafp4.ptx.architectures import FROM_ADA
 from numbafp4.ptx.memory import load_words, shared_base, store_words
-from numbafp4.ptx.words import permute_bytes
+from numbafp4.ptx.words import clamped, permute_bytes
 from numbafp4.runtime.devices import open_queue
 from numbafp4.runtime.kernel import ADDRESS, Kernel
 from tests.machine import ModelQueue
@@ -59,14 +59,20 @@ def test_mma(rng, words, types):
     for part, dtype in zip(np.split(words, 3, axis=1), [*map(dtypes.get, types), np.float32], strict=True):
         values = rng.integers(-7, 8, (len(part), 16 // np.dtype(dtype).itemsize)) / 2
         part[:] = values.astype(dtype).view(np.int32)
-    multiply = mma.multiply(*types)
+    multiply = mma.multiply(mma.Multiply(*types))
 
     @inline
     def step(a, b, c, _):
-        d = multiply((float_of(c[0]), float_of(c[1]), float_of(c[2]), float_of(c[3])), a, (b[0], b[1]))
+        d = multiply((float_of(c[0]), float_of(c[1]), float_of(c[2]), float_of(c[3])), a, (b[0], b[1]), 0, 0)
         return bits_of(d[0]), bits_of(d[1]), bits_of(d[2]), bits_of(d[3])
 
     assert_model_is_right(f"mma {types}", step, words)
+
+
+@pytest.mark.parametrize("name", ["s8", "u8"])
+def test_integer_mma(words, name):
+    multiply = mma.multiply(mma.Multiply(name, name))
+    assert_model_is_right(f"mma {name}", inline(lambda a, b, c, _: multiply(c, a, (b[0], b[1]), 0, 0)), words)
 
 
 def test_ldmatrix(words):
@@ -121,3 +127,9 @@ def test_packed_arithmetic(words):
         return low(a[0], b[0]), high(a[1], b[1]), permute_bytes(a[2], b[2] & 0xFFFF), pairs
 
     assert_model_is_right("packed", step, words)
+
+
+def test_clamping(words):
+    words[:4, 0], limit = np.float32([np.nan, -np.inf, -0.0, np.inf]).view(np.int32), np.float32(30)
+    step = inline(lambda a, b, c, _: (bits_of(clamped(limit, float_of(a[0]))), a[1], a[2], a[3]))
+    assert_model_is_right("clamp", step, words)

@@ -16,7 +16,7 @@ from numbafp4.kernels.tensor.decode import line_decoder
 from numbafp4.kernels.tensor.teams import Role
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx import wgmma
-from numbafp4.ptx.assembly import F32
+from numbafp4.ptx.assembly import B32, F32
 from numbafp4.ptx.asynchronous import barrier_wait
 from numbafp4.unroll import fold
 
@@ -34,14 +34,14 @@ def mainloop(tile: HopperTile, variant: Variant, careful: bool) -> Callable[...,
     depth, step, teams, promotes = tile.depth, tile.step, tile.teams, variant.promotes
     decode = line_decoder(variant, tile.strips, careful)
     # Models rarely have the weights that need care, so one width is enough for them.
-    multiply = wgmma.multiply(tile.widths[-1:] if careful else tile.widths, variant.operand_types, promotes)
-    pin = wgmma.pin(F32 * (tile.tokens // 2))
-    zeros, x_step = (np.float32(0),) * (tile.tokens // 2), teams * tile.x_line_bytes >> 4
+    multiply = wgmma.multiply(tile.widths[-1:] if careful else tile.widths, variant.types, promotes)
+    pin = wgmma.pin((B32 if variant.types.is_integer else F32) * (tile.tokens // 2))
+    zeros, x_step = (variant.zero,) * (tile.tokens // 2), teams * tile.x_line_bytes >> 4
     part_bytes = variant.part_bytes
     read_factors, promote = promoter(tile, variant)
 
     # Promoting leaves no time to wait for shared memory, so the next line's weights load meanwhile.
-    loads_ahead = variant.fp8 is not None and depth == 1
+    loads_ahead = not variant.decodes and depth == 1
     load = inline(
         lambda stage, line, role: decode(w_line(stage, line) + role.strip * part_bytes, role.thread)
     )

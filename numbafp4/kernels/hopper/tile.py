@@ -88,7 +88,7 @@ PROMOTING_TILES = (HopperTile(strips=2, tokens=192, step=16, box=48, depth=1, st
 
 
 def registers_needed(tile: HopperTile, variant: Variant) -> int:
-    return tile.tokens // 2 * (1 + variant.promotes) + _WORKING_REGISTERS + 16 * (not variant.fp8)
+    return tile.tokens // 2 * (1 + variant.promotes) + _WORKING_REGISTERS + 16 * variant.decodes
 
 
 @functools.cache

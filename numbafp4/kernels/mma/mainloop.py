@@ -13,30 +13,45 @@ from numbafp4.kernels.mma.pipeline import line_copier, swizzled
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile
 from numbafp4.kernels.tensor.decode import line_decoder
 from numbafp4.kernels.tensor.scaling import NO_FACTORS, channel_factors, promote, span_finder, token_factor
-from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES, Variant
 from numbafp4.ptx import mma
 from numbafp4.ptx.copies import wait_for_copies
-from numbafp4.ptx.memory import shared_base
+from numbafp4.ptx.memory import load_words, shared_base
 from numbafp4.ptx.warp import sync_threads
 from numbafp4.unroll import collect, map_groups, map_values
+
+_load_four = load_words("shared", 4)
 
 
 @functools.cache
 def _line_multiplier(tile: MmaTile, variant: Variant) -> Callable[[tuple, Any], tuple]:
-    """`sums = multiply(sums, (weights, x_rows, rows, factors))`, with 16 registers for each strip."""
-    multiply = mma.multiply(*variant.operand_types)
+    """`sums = multiply(sums, (weights, x_rows, x_scales, rows, factors))`."""
+    multiply = mma.multiply(variant.types)
     promotes, by_token = variant.promotes, variant.promotes_by_token
     load_steps = collect(inline(lambda step, rows: (mma.load_matrices(rows[0][step] + rows[1]),)), 4)
-    zeros = (np.float32(0),) * 4
+    zeros, no_scales, has_scales = (variant.zero,) * 4, (np.int32(0),) * 4, bool(variant.types.scale)
+
+    @inline
+    def load_scales(address: Int) -> tuple:
+        return (
+            (_load_four(address), _load_four(address + 8 * LINE_SCALE_BYTES))
+            if has_scales
+            else (no_scales, no_scales)
+        )
 
     @inline
     def eight_tokens(index: Int, totals: tuple, context: Any) -> tuple:
-        weights, x, (channels, place, span), first_token = context
-        a, half, sums = weights[index // 2], index % 2 * 2, zeros if promotes else totals
-        sums = multiply(sums, a[0:4], (x[0][half], x[0][half + 1]))
-        sums = multiply(sums, a[4:8], (x[1][half], x[1][half + 1]))
-        sums = multiply(sums, a[8:12], (x[2][half], x[2][half + 1]))
-        sums = multiply(sums, a[12:16], (x[3][half], x[3][half + 1]))
+        weights, x, x_scales, (channels, place, span), first_token = context
+        a, half, scales, sums = (
+            weights[index // 2],
+            index % 2 * 2,
+            x_scales[index % 2],
+            zeros if promotes else totals,
+        )
+        sums = multiply(sums, a[0:4], (x[0][half], x[0][half + 1]), a[-4], scales[0])
+        sums = multiply(sums, a[4:8], (x[1][half], x[1][half + 1]), a[-3], scales[1])
+        sums = multiply(sums, a[8:12], (x[2][half], x[2][half + 1]), a[-2], scales[2])
+        sums = multiply(sums, a[12:16], (x[3][half], x[3][half + 1]), a[-1], scales[3])
         token, tokens = first_token + index % 2 * 8, NO_FACTORS
         if by_token:
             tokens = token_factor(place, span, token), token_factor(place, span, token + 1)
@@ -46,12 +61,11 @@ def _line_multiplier(tile: MmaTile, variant: Variant) -> Callable[[tuple, Any], 
 
     @inline
     def sixteen_tokens(index: Int, sums: tuple, context: Any) -> tuple:
-        weights, x_rows, rows, factors = context
-        if index and index * STEP >= rows:
+        (weights, x_rows, x_scales, rows, factors), token = context, index * STEP
+        if index and token >= rows:
             return sums
-        return every_strip(
-            sums, (weights, load_steps((x_rows, index * STEP * LINE_BYTES)), factors, index * STEP)
-        )
+        x, scales = load_steps((x_rows, token * LINE_BYTES)), load_scales(x_scales + token * LINE_SCALE_BYTES)
+        return every_strip(sums, (weights, x, scales, factors, token))
 
     return map_groups(sixteen_tokens, 8 * tile.strips, tile.tokens // STEP)
 
@@ -62,8 +76,8 @@ def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tu
     stages, stage_bytes, x_bytes, part_bytes = tile.stages, tile.stage_bytes, tile.x_bytes, variant.part_bytes
     (start, copy), wait = line_copier(tile, variant), wait_for_copies(stages - 2)
     decode, multiply = line_decoder(variant, tile.strips, careful), _line_multiplier(tile, variant)
-    span_of, factors_vary = span_finder(variant), variant.factors_vary
-    zeros, teams, ring_bytes = (np.float32(0),) * tile.sums, tile.teams, tile.ring_bytes
+    span_of, factors_vary, first_scale = span_finder(variant), variant.factors_vary, tile.tokens * LINE_BYTES
+    zeros, teams, ring_bytes = (variant.zero,) * tile.sums, tile.teams, tile.ring_bytes
 
     @inline
     def decode_strip(strip: Int, context: Any) -> tuple:
@@ -99,7 +113,8 @@ def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tu
             cursor = copy(free, cursor, extent, i32(line + stages - 1) < end)
             factors = fetch_all(targets, span_of(line)), targets[0].place, span_of(line)
             weights = decode_all((stage, thread))
-            sums = multiply(sums, (weights, x_rows((stage, thread & 31)), work.rows, factors))
+            x_scales = i32(stage + first_scale + (thread >> 2 & 7) * LINE_SCALE_BYTES)
+            sums = multiply(sums, (weights, x_rows((stage, thread & 31)), x_scales, work.rows, factors))
             line, free = i32(line + 1), stage
             stage = i32(select(stage == last, first, stage + stage_bytes))
         sync_threads(barrier, THREADS)  # before the next tile's copies start

@@ -1,4 +1,4 @@
-"""Copying a line into a stage: the tile's rows of `x`, swizzled for `ldmatrix`, and then its slabs."""
+"""Copying a line into a stage: the rows of `x`, swizzled for `ldmatrix`, their scales, and its slabs."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum
 from numbafp4.compat import inline
 from numbafp4.kernels.mma.tile import THREADS, MmaTile
 from numbafp4.kernels.tensor.lines import Source, source_finder
-from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES, Variant
 from numbafp4.ptx.copies import CHUNK, commit_copies, copy_if_less
 from numbafp4.unroll import fold
 
@@ -21,6 +21,8 @@ class Cursor(NamedTuple):
     x: Int
     x_left: Int  # bytes of the row from there on
     w: Int
+    x_scales: Int
+    slabs_left: Int
 
 
 class Extent(NamedTuple):
@@ -43,6 +45,11 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
     Every call commits a group, even past the last line, so that waits can count them.
     """
     source_of, x_bytes, part_bytes = source_finder(variant), tile.x_bytes, tile.strips * variant.part_bytes
+    has_scales, first_scale, slabs_per_line = (
+        bool(variant.types.scale),
+        tile.tokens * LINE_BYTES,
+        variant.slabs_per_line,
+    )
     turns = -(-part_bytes // (THREADS * CHUNK))
 
     @inline
@@ -55,7 +62,11 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
         )
         x_left = i32(min(size - column, (1 << 31) - 1))
         cursor = Cursor(
-            address + row * pitch + column, x_left, w.address + line * w.line_step + thread * CHUNK
+            address + row * pitch + column,
+            x_left,
+            w.address + line * w.line_step + thread * CHUNK,
+            address + (work.row + thread) * pitch + size + line * LINE_SCALE_BYTES,
+            i32(problem.slabs - line * slabs_per_line),
         )
         return cursor, Extent(thread, work.rows, pitch, w)
 
@@ -71,8 +82,9 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
         cursor, extent, _ = context
         part, done = i // turns, i % turns * THREADS * CHUNK
         source = cursor.w + part * extent.w.part_step + done
+        size = CHUNK * (part < cursor.slabs_left) if has_scales else CHUNK  # other buffers have whole lines
         copy_if_less(
-            target + part * part_bytes + done, source, CHUNK, done + extent.thread * CHUNK, extent.w.size
+            target + part * part_bytes + done, source, size, done + extent.thread * CHUNK, extent.w.size
         )
         return target
 
@@ -85,7 +97,16 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
             context = (cursor, extent, maximum(minimum(cursor.x_left, CHUNK), 0))
             all_rows(i32(stage + swizzled(extent.thread >> 3, extent.thread & 7)), context)
             all_weights(i32(stage + x_bytes + extent.thread * CHUNK), context)
+            if has_scales:
+                target = i32(stage + first_scale + extent.thread * LINE_SCALE_BYTES)
+                copy_if_less(target, cursor.x_scales, LINE_SCALE_BYTES, extent.thread, extent.rows)
         commit_copies()
-        return Cursor(cursor.x + LINE_BYTES, i32(cursor.x_left - LINE_BYTES), cursor.w + extent.w.line_step)
+        return Cursor(
+            cursor.x + LINE_BYTES,
+            i32(cursor.x_left - LINE_BYTES),
+            cursor.w + extent.w.line_step,
+            cursor.x_scales + LINE_SCALE_BYTES,
+            i32(cursor.slabs_left - slabs_per_line),
+        )
 
     return start, copy

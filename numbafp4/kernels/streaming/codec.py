@@ -18,8 +18,8 @@ from numbafp4.compat import inline
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.streaming.patches import RUN
 from numbafp4.ptx import convert
-from numbafp4.ptx.words import append_sign, clamped_magnitude, wide_product
-from numbafp4.unroll import collect, fold, map_groups
+from numbafp4.ptx.words import append_sign, clamped, clamped_magnitude, wide_product
+from numbafp4.unroll import collect, fold, map_groups, map_values
 
 _, _random_words = generator(wide_product)
 
@@ -55,8 +55,10 @@ def run_encoder(encoding: Encoding) -> Callable[[tuple, Int, Int], tuple]:
 def _quad_encoder(encoding: Encoding) -> Callable[[tuple, tuple], Int]:
     element, spacing, mode, architecture, saturate, _ = encoding
     respace = respacer(element.bits, convert.spacing(element), spacing)
-    if mode == "nearest" and (saturate or not element.has_nan) and convert.has_convert(element, architecture):
-        nearest = convert.encode_nearest(element)
+    if mode == "nearest" and (saturate or not element.has_nan) and convert.can_encode(element, architecture):
+        nearest = (
+            _hidden_encoder(element) if element in convert.STAND_INS else convert.encode_nearest(element)
+        )
         return inline(lambda values, random: respace(nearest(values)))
     if mode == "stochastic_fast" and convert.has_stochastic_convert(element, architecture):
         stochastic = convert.encode_stochastic(element)
@@ -71,6 +73,21 @@ def _quad_encoder(encoding: Encoding) -> Callable[[tuple, tuple], Int]:
 
     append_all = fold(append_next, 4)
     return inline(lambda values, random: append_all(i32(0), (values, random)))
+
+
+def _hidden_encoder(element: ElementFormat) -> Callable[[tuple], Int]:
+    """What the hardware makes of overflow and NaN in these formats is unknown, so it never sees them."""
+    nearest, largest, has_nan = convert.encode_nearest(element), np.float32(element.max), element.has_nan
+    clamp_all = map_values(inline(lambda x, _: clamped(largest, x)), 4)
+    # NaN's code is one above the largest.
+    mark_all = fold(inline(lambda i, word, values: i32(word | i32(values[i] != values[i]) << 8 * i)), 4)
+
+    @inline
+    def encode(values: tuple) -> Int:
+        word = nearest(clamp_all(values, 0))
+        return mark_all(word, values) if has_nan else word
+
+    return encode
 
 
 def _code_appender(encoding: Encoding) -> Callable[[Int, Float, Int], Int]:
@@ -100,7 +117,7 @@ def run_decoder(
     element: ElementFormat, spacing: int, run: int, architecture: str
 ) -> Callable[[tuple], tuple]:
     """`decode(quads)`: exact float32 values. Bits that belong to no code are ignored."""
-    if convert.has_convert(element, architecture):
+    if convert.can_decode(element, architecture):
         hardware = convert.decode_exactly(element)
         respace = respacer(element.bits, spacing, convert.spacing(element))
         decode_quad = inline(lambda word: hardware(respace(word)))

@@ -7,7 +7,8 @@ from typing import Any
 from numbafp4.arithmetic.primitives import Int, i32, select
 from numbafp4.compat import inline
 from numbafp4.formats import E4M3
-from numbafp4.kernels.slabs import E4M3_TOP_BITS, Codes, unpack_fragment
+from numbafp4.kernels.slabs import E4M3_TOP_BITS, STEP_BYTES, Codes, unpack_fragment
+from numbafp4.kernels.tensor.codes import code_loader
 from numbafp4.kernels.tensor.lines import seating
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.ptx.memory import load_words
@@ -19,7 +20,6 @@ _load_four = load_words("shared", 4)
 _times_low, _times_high = multiply_by_half(0), multiply_by_half(1)
 _BOTH = 0x00010001
 _SIGNS, _EXPONENTS = 0x8000 * _BOTH, 0x7F80 * _BOTH
-_STEP_BYTES = 512
 
 
 @functools.cache
@@ -36,17 +36,9 @@ def line_decoder(variant: Variant, strips: int, careful: bool) -> Callable[[Int,
         part, reader = seat_of(thread)
         return i32(part * part_bytes + (reader >> 5) * quarter_bytes), i32(reader & 31)
 
-    if variant.fp8:
-        load_all = collect(
-            inline(lambda i, at: _load_four(at + i // 2 * part_bytes + i % 2 * _STEP_BYTES)), 4
-        )
-
-        @inline
-        def load(start: Int, thread: Int) -> tuple:
-            quarter, lane = quarter_and_lane(thread)
-            return load_all(start + i32(quarter + 16 * lane))
-
-        return load
+    if not variant.decodes:
+        load = code_loader(variant, part_bytes)
+        return inline(lambda start, thread: load(start + quarter_and_lane(thread)[0], i32(thread & 31)))
 
     place = _nibble_placer(codes) if codes.element.bits == 4 else _byte_placer(codes, careful)
     scale = map_groups(_step_scaler(codes, careful), 4, 4)
@@ -87,7 +79,7 @@ def _byte_placer(codes: Codes, careful: bool) -> Callable[[Int, Int, Int], tuple
 
     @inline
     def two_steps(i: Int, near: Int) -> tuple:
-        low, high = _load_four(near + i * _STEP_BYTES), _load_four(near + i * _STEP_BYTES + 32)
+        low, high = _load_four(near + i * STEP_BYTES), _load_four(near + i * STEP_BYTES + 32)
         return low[:2] + high[:2] + low[2:] + high[2:]
 
     load_all = collect(two_steps, 2)

@@ -1,8 +1,8 @@
 """Where a tile's weights lie, in the buffer and in a stage.
 
-A line of a tile is one run of the buffer, or two *parts*, which a stage holds one after the other:
+A line of a tile is one run of the buffer, or several *parts*, which a stage holds one after the other:
 
-    FP8 multiplies   a run of slabs, and the next along K
+    narrow operands  a run of slabs, and the next along K; for 4-bit multiplies, the next three
     SwiGLU           32 gates for each strip, and their `up` channels, half of N further on
 
 For SwiGLU the lower 16 lanes of each warp read gates and the upper 16 their partners, so that the epilogue

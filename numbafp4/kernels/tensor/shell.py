@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import Int
 from numbafp4.kernels import convert
@@ -11,7 +13,7 @@ from numbafp4.kernels.slabs import SLAB_K
 from numbafp4.kernels.tensor.epilogue import BIAS_DTYPES, Output
 from numbafp4.kernels.tensor.scaling import Factors
 from numbafp4.kernels.tensor.schedule import Groups, item_code, panel_height
-from numbafp4.kernels.tensor.variant import Variant
+from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 from numbafp4.runtime.kernel import ADDRESS, INT32
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -91,7 +93,7 @@ def job_for(queue: Queue, product: Product) -> Job:
     x_varies = x.factors is not None and x.factors.shape[0] > 1
     by_token, vary = x.factors is not None, x_varies or layout.spans > 1
     joins = by_token and vary and layout.codes.has_factors and layout.is_level
-    variant = Variant(layout.codes, sums.dtype, paired, activation, x.element, by_token, vary, joins)
+    variant = Variant(layout.codes, sums.dtype, paired, activation, x.types, by_token, vary, joins)
     lines = -(-k // (SLAB_K * variant.slabs_per_line))
     arguments = (
         *(weights, groups, bias, sums, x.factors),
@@ -101,13 +103,15 @@ def job_for(queue: Queue, product: Product) -> Job:
         panel_height(rows // layout.experts, layout.strips * variant.line_bytes),
         *(layout.codes.slab_bytes, layout.spans, x.factors.shape[1] if x.factors and x_varies else 0),
     )
-    aligned = _aligned_rows(queue, x.values, x.element is not None, rows, k)
+    if x.types.scale:
+        aligned = Rows(x.values, lines * LINE_BYTES, x.values.shape[-1])
+    else:
+        aligned = _aligned_rows(queue, x.values, BFLOAT16 if variant.decodes else x.values.dtype, rows, k)
     return Job(variant, aligned, (rows, layout.experts, layout.strips, lines), arguments)
 
 
-def _aligned_rows(queue: Queue, x: DeviceArray, is_fp8: bool, rows: int, k: int) -> Rows:
+def _aligned_rows(queue: Queue, x: DeviceArray, dtype: np.dtype, rows: int, k: int) -> Rows:
     """Their size is even, since the copy engine is told of 16-bit items."""
-    dtype = x.dtype if is_fp8 else BFLOAT16
     size = k * dtype.itemsize
     if x.dtype == dtype and size % 2 == 0:
         pitch, step = (size, dtype.itemsize) if x.strides is None else x.strides if x.ndim == 2 else (0, 0)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.activations import SWIGLU
-from numbafp4.formats import ElementFormat
-from numbafp4.kernels.slabs import Codes
+from numbafp4.kernels.slabs import SLAB_K, Codes
+from numbafp4.ptx.mma import BF16, Multiply
 
-LINE_BYTES = 128
+# A line is four multiplies deep. If those take scales, a token has a word of them for each.
+LINE_BYTES, LINE_SCALE_BYTES = 128, 16
 # Of K under a float32 scale, unless it covers all of K.
 FACTOR_SPAN = 128
 
@@ -18,14 +19,24 @@ class Variant(NamedTuple):
     out_dtype: np.dtype
     paired: bool = True  # two channels of 16 bits share an aligned word
     activation: str | None = None
-    fp8: ElementFormat | None = None  # of `x`, if both operands are multiplied as FP8
+    types: Multiply = BF16  # the weights are `a`
     has_token_factors: bool = False
     factors_vary: bool = False  # along K, for either operand
     joins_factors: bool = False  # those vary, and a strip has just one, so its tokens' can include it
 
     @property
+    def decodes(self) -> bool:
+        """Whether weights become bfloat16. Otherwise the multiplies take codes."""
+        return self.types == BF16
+
+    @property
     def slabs_per_line(self) -> int:
-        return 2 if self.fp8 else 1
+        return 4 * self.types.depth // SLAB_K
+
+    @property
+    def zero(self) -> np.generic:
+        """Of the sums' type."""
+        return np.int32(0) if self.types.is_integer else np.float32(0)
 
     @property
     def line_bytes(self) -> int:
@@ -40,7 +51,7 @@ class Variant(NamedTuple):
     @property
     def parts(self) -> int:
         """The separate runs of the buffer that a line's weights come from."""
-        return 2 if self.fp8 or self.joins_halves else 1
+        return 2 if self.joins_halves else self.slabs_per_line
 
     @property
     def part_bytes(self) -> int:
@@ -50,7 +61,7 @@ class Variant(NamedTuple):
     @property
     def promotes(self) -> bool:
         """Whether each line's sums are added to float32 totals. FP8 multiplies keep only about 14 bits."""
-        return self.factors_vary or self.fp8 is not None
+        return self.factors_vary or not (self.decodes or self.types.scale or self.types.is_integer)
 
     @property
     def promotes_by_token(self) -> bool:
@@ -62,9 +73,4 @@ class Variant(NamedTuple):
 
     @property
     def has_careful_loop(self) -> bool:
-        return self.codes.may_be_unusual and not self.fp8
-
-    @property
-    def operand_types(self) -> tuple[str, str]:
-        """Of the weights and of `x`, as PTX spells them."""
-        return (self.codes.element.name, self.fp8.name) if self.fp8 else ("bf16", "bf16")
+        return self.codes.may_be_unusual and self.decodes
