@@ -3,7 +3,9 @@
 from numbafp4.formats import BlockFormat, ElementFormat, get_format
 from numbafp4.ops.blocks import dequantize, quantize, stack
 from numbafp4.ops.comparison import compare
+from numbafp4.ops.digits import DigitScheme
 from numbafp4.ops.elements import decode, encode, pack, unpack
+from numbafp4.ops.modular import modmatmul
 from numbafp4.ops.moe import moe
 from numbafp4.ops.products import grouped_gemm, linear
 from numbafp4.ops.swizzle import swizzle_scales, unswizzle_scales
@@ -14,6 +16,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BlockFormat",
+    "DigitScheme",
     "ElementFormat",
     "PreparedWeights",
     "QuantizedArray",
@@ -24,6 +27,7 @@ __all__ = [
     "get_format",
     "grouped_gemm",
     "linear",
+    "modmatmul",
     "moe",
     "pack",
     "prepare",

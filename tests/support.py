@@ -204,3 +204,37 @@ def every_weight(format, unusual, step=1):
     return nf.QuantizedArray(
         format, data, scales, global_scale, shape=(len(data), 1), block="row" if family == "fp8" else None
     )
+
+
+# The benchmark's six, and then those at the edges of a number of digits.
+MODULI = [
+    13,
+    257,
+    65521,
+    2013265921,
+    2**61 - 1,
+    2**64 - 2**32 + 1,
+    2,
+    9,
+    10,
+    127,
+    128,
+    129,
+    169,
+    256,
+    2**32,
+    2**32 + 1,
+    2**63,
+    2**64 - 1,
+]
+
+
+def worst_entry(scheme):
+    """A residue with digits as large as they come. With residues, the first is -128."""
+    if scheme.method == "crt":
+        return 128
+    digit = {"base256": 255, "base128": -64, "base13": 8}[scheme.method]
+    reach = scheme.modulus - 1 if digit == 255 else scheme.modulus // 2
+    values = [digit * sum(scheme.base**i for i in range(n + 1)) for n in range(scheme.digits)]
+    nearest = digit if scheme.modulus == scheme.base else reach
+    return max((value for value in values if abs(value) <= reach), key=abs, default=nearest) % scheme.modulus

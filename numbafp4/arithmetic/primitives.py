@@ -62,6 +62,17 @@ def i32(x: Int) -> Int:
     return np.asarray(x).astype(np.int32).astype(np.int64)[()]
 
 
+@_compiled(lambda x: np.uint64(x))
+def u64(x: Int) -> Int:
+    """The low 64 bits. Only unsigned words may wrap, and one that meets a signed word makes a float."""
+    return np.asarray(x).astype(np.uint64)[()]
+
+
+@_compiled(lambda x: np.int64(x))
+def i64(x: Int) -> Int:
+    return np.asarray(x).astype(np.int64)[()]
+
+
 @_compiled(lambda x: np.float32(x).view(np.int32))
 def bits_of(x: Float) -> Int:
     return np.asarray(x, np.float32).view(np.int32).astype(np.int64)[()]

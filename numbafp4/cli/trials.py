@@ -13,6 +13,7 @@ from numbafp4.compat import SIMULATED
 from numbafp4.formats import BLOCK_FORMATS, ELEMENT_FORMATS
 from numbafp4.runtime.libraries import NUMPY
 from numbafp4.runtime.site import Operand, from_host, to_host
+from numbafp4.schemes import METHODS
 
 ROWS, CHANNELS, DEPTH = (2, 4, 32) if SIMULATED else (256, 1024, 1024)
 
@@ -53,6 +54,12 @@ def trials(gpu: int | None) -> Iterator[tuple[str, Callable[[], Trial]]]:
         yield f"linear {x[0]} x {w[0]}{', in blocks' if x[1] else ''}", functools.partial(_linear, gpu, w, x)
     for activation in ("gpt-oss", "swiglu"):
         yield f"moe {activation}", functools.partial(_moe, gpu, activation)
+    for method in METHODS[1:]:
+        for modulus in (13, 2**61 - 1):
+            yield (
+                f"modmatmul {method}, {modulus.bit_length()} bits",
+                functools.partial(_modular, gpu, method, modulus),
+            )
 
 
 def _normal(*shape: int) -> np.ndarray:
@@ -152,3 +159,12 @@ def _moe(gpu: int | None, activation: str) -> Trial:
     ]
     run = functools.partial(nf.moe, *arrays, activation=activation)
     return Trial(run, lambda y: bool((np.abs(_host(y) - expected) <= bound).all()))
+
+
+def _modular(gpu: int | None, method: str, modulus: int) -> Trial:
+    a, b = (
+        np.random.default_rng(1).integers(0, modulus, shape) for shape in ((ROWS, DEPTH), (DEPTH, CHANNELS))
+    )
+    run = functools.partial(nf.modmatmul, _on(gpu, a), _on(gpu, b), modulus, method=method)
+    # A few rows are enough, and the reference is slow.
+    return Trial(run, lambda c: np.array_equal(_host(c)[::7], reference.modmatmul(a[::7], b, modulus)))

@@ -10,7 +10,7 @@ import numpy as np
 import numbafp4_reference as reference
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
-from numbafp4.formats import BlockFormat, ElementFormat
+from numbafp4.formats import MXFP4, BlockFormat, ElementFormat
 from numbafp4.operands import Packed, Weights
 from numbafp4.ptx.mma import Multiply
 from numbafp4.rounding import Rounding
@@ -76,6 +76,23 @@ def require_product(
         return np.array_equal(queue.download(sums), expected, equal_nan=True)
 
     require(queue, f"the multiply of {types}", is_right)
+
+
+def require_whole_sums(queue: Queue, multiply: Callable[..., None]) -> None:
+    """That 4-bit multiplies keep all 24 bits. Large scales stand for a long sum, which ones then join."""
+
+    def is_right(queue: Queue) -> bool:
+        values = np.ones((1, 1, 192), np.float32)
+        values[0, 0, :64] = [2048] * 3 + [0] * 29 + [1024] * 3 + [0] * 29
+        values[0, 0, 64:127], values[0, 0, 130:] = 8, 0
+        q, sums = reference.quantize(values, "mxfp4"), queue.temporary((1, 1), FLOAT32)
+        packed = Packed(
+            Blocking(MXFP4, values.shape, 32, False), queue.resident(q.data), queue.resident(q.scales)
+        )
+        multiply(queue, packed, Weights(packed.blocking, packed, None), None, sums, BFLOAT16)
+        return queue.download(sums).item() == np.square(values, dtype=np.float64).sum()
+
+    require(queue, "the exact sum of 4-bit multiplies", is_right)
 
 
 def _operand(format: BlockFormat, types: Multiply, rows: int, side: int) -> tuple[Packed, np.ndarray]:

@@ -23,7 +23,7 @@ def run_layer(
     compute_dtype: np.dtype,
 ) -> None:
     if not ids.size or not out.size:
-        queue.zero(out)
+        queue.fill(out, 0)
         return
     (experts, n, width), rows = second.blocking.shape, ids.size
     # Values that will be rotated are rounded only after that.

@@ -141,8 +141,8 @@ def size_of(blocking: Blocking) -> int:
 def repack(queue: Queue, packed: Packed, buffer: DeviceArray) -> None:
     """Fill the buffer. Host weights go up a few experts at a time, through one staging area."""
     layout, parts = layout_of(packed.blocking), [part for part in packed[1:] if part is not None]
-    queue.zero(buffer.reinterpret((HEADER_BYTES,)))
-    queue.zero(buffer.reinterpret((layout.nbytes - layout.factors_start,), offset=layout.factors_start))
+    queue.fill(buffer.reinterpret((HEADER_BYTES,)), 0)
+    queue.fill(buffer.reinterpret((layout.nbytes - layout.factors_start,), offset=layout.factors_start), 0)
     if isinstance(packed.data, DeviceArray):
         _repack_experts(
             queue, Packed(packed.blocking, *[contiguous(queue, part) for part in parts]), layout, buffer, 0

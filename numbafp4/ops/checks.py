@@ -1,4 +1,4 @@
-"""Checks of dtypes that several public functions share."""
+"""Checks that several public functions share."""
 
 import functools
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT_DTYPES
+from numbafp4.blocking import check_integer
 from numbafp4.quantized import QuantizedArray
 from numbafp4.runtime.site import Operand
 
@@ -28,13 +29,55 @@ def numbers(array: Any, name: str) -> Operand:
 
 def float_dtype(dtype: Any, name: str = "dtype", allowed: tuple[np.dtype, ...] = FLOAT_DTYPES) -> np.dtype:
     """A float dtype, spelled as NumPy, ml_dtypes, PyTorch or JAX spell it."""
-    try:
-        found = _as_numpy(dtype)
-    except (TypeError, ValueError):
-        found = None
+    found = _dtype_or_none(dtype)
     if found is None or found not in allowed:
         raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {dtype!r}")
     return found
+
+
+def check_modulus(modulus: Any) -> int:
+    modulus = check_integer(modulus, "modulus")
+    if not 2 <= modulus < 1 << 64:
+        shown = modulus if abs(modulus) < 1 << 256 else f"a number of {modulus.bit_length()} bits"
+        raise ValueError(f"modulus must be from 2 to 2**64 - 1, not {shown}")
+    return modulus
+
+
+def integers(array: Any, name: str, modulus: int) -> Operand:
+    """An array of integers or booleans. Python integers that no dtype holds are reduced here."""
+    operand = Operand(array, name)
+    view = operand.view
+    if view.dtype.kind == "O" or (view.dtype.kind == "f" and isinstance(array, list | tuple)):
+        items = np.array(array, object)  # NumPy makes floats of lists with both -1 and 2**63
+        if all(isinstance(item, int | np.integer) for item in items.flat):
+            reduced = np.array([int(item) % modulus for item in items.flat], np.uint64)
+            return Operand(reduced.reshape(items.shape), name)
+    if view.dtype.kind not in "iub":
+        raise TypeError(
+            f"{name} has dtype {view.dtype}, but it must hold integers: floats may have lost digits"
+        )
+    return operand
+
+
+def residue_dtype(dtype: Any, modulus: int) -> np.dtype:
+    if dtype is None:
+        return np.dtype(np.int64 if modulus <= 1 << 63 else np.uint64)
+    found = _dtype_or_none(dtype)
+    if found is None or found.kind not in "iu" or not found.isnative:
+        raise TypeError(f"dtype must be an integer dtype, not {dtype!r}")
+    if np.iinfo(found).max < modulus - 1:
+        narrowest = np.min_scalar_type(modulus - 1)
+        raise ValueError(
+            f"dtype {found} cannot hold residues up to {modulus - 1}; {narrowest} is the narrowest that can"
+        )
+    return found
+
+
+def _dtype_or_none(dtype: Any) -> np.dtype | None:
+    try:
+        return _as_numpy(dtype)
+    except (TypeError, ValueError):
+        return None
 
 
 @functools.lru_cache(maxsize=64)

@@ -90,3 +90,12 @@ def store_if_less(size: int) -> Callable[[Int, Int, Int, Int], None]:
             _items("global", address, f"u{size}")[0] = value & (1 << 8 * size) - 1
 
     return store
+
+
+@instruction(
+    "{ .reg .pred p; setp.lt.s32 p, $3, $4; @p st.global.v2.b32 [$0], {$1, $2}; }",
+    takes=(B64, B32 * 2, B32, B32),
+)
+def store_pair_if_less(address: Int, words: tuple, a: Int, b: Int) -> None:
+    if a < b:
+        _items("global", address, np.int32, 2)[:] = words

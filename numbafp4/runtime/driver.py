@@ -127,8 +127,8 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
     _call(cu.cuMemcpyAsync(target, source, size, stream))
 
 
-def zero(pointer: int, size: int, stream: int) -> None:
-    _call(cu.cuMemsetD8Async(pointer, 0, size, stream))
+def fill(pointer: int, byte: int, size: int, stream: int) -> None:
+    _call(cu.cuMemsetD8Async(pointer, byte, size, stream))
 
 
 def synchronize(stream: int) -> None:

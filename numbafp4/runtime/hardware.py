@@ -84,10 +84,10 @@ class HardwareQueue(Queue):
             self._temporaries.append(array.pointer)
         return array
 
-    def zero(self, array: DeviceArray) -> None:
+    def fill(self, array: DeviceArray, byte: int) -> None:
         if array.nbytes:
             self._steps.append(None)
-            driver.zero(array.pointer, array.nbytes, self.stream)
+            driver.fill(array.pointer, byte, array.nbytes, self.stream)
 
     def synchronize(self) -> None:
         driver.synchronize(self.stream)

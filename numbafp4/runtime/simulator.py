@@ -38,8 +38,8 @@ class SimulatorQueue(Queue):
         memory.reshape(-1).view(np.uint8).fill(_POISON)
         return DeviceArray(memory.ctypes.data, shape, memory.dtype, 0, memory)
 
-    def zero(self, array: DeviceArray) -> None:
-        ctypes.memset(array.pointer, 0, array.nbytes)
+    def fill(self, array: DeviceArray, byte: int) -> None:
+        ctypes.memset(array.pointer, byte, array.nbytes)
 
     def synchronize(self) -> None:
         pass

@@ -55,6 +55,20 @@ class DeviceArray:
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         return DeviceArray(self.pointer + offset, shape, dtype, self.device, self)
 
+    def __getitem__(self, key: tuple[int | slice | None, ...]) -> "DeviceArray":
+        """As NumPy indexes, with integers that are not negative and slices that have no step."""
+        axes, pointer, kept = list(zip(self.shape, self.byte_strides, strict=True)), self.pointer, []
+        for index in key:
+            size, stride = (1, 0) if index is None else axes.pop(0)
+            if isinstance(index, int):
+                pointer += index * stride
+            else:
+                start, stop, _ = (index or slice(None)).indices(size)
+                pointer += start * stride
+                kept.append((stop - start, stride))
+        shape, strides = (tuple(axis[i] for axis in kept + axes) for i in (0, 1))
+        return DeviceArray(pointer, shape, self.dtype, self.device, self, strides)
+
     def transpose(self, axes: tuple[int, ...]) -> "DeviceArray":
         shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.byte_strides))
         return DeviceArray(self.pointer, shape, self.dtype, self.device, self, strides)

@@ -3,6 +3,7 @@
 from numbafp4_reference.blocks import Quantized, dequantize, quantize, rotate
 from numbafp4_reference.elements import decode, encode
 from numbafp4_reference.layouts import pack, swizzle_scales, unpack
+from numbafp4_reference.modular import modmatmul
 from numbafp4_reference.philox import philox, random_bits
 from numbafp4_reference.products import error_bound, grouped_gemm, linear, moe
 
@@ -14,6 +15,7 @@ __all__ = [
     "error_bound",
     "grouped_gemm",
     "linear",
+    "modmatmul",
     "moe",
     "pack",
     "philox",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numbafp4 as nf
+from numbafp4.arithmetic.digits import BASE_13, BYTES, CRT
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.blocking import Blocking
@@ -14,6 +15,8 @@ from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper import tile as hopper_tile
 from numbafp4.kernels.mma import kernel as mma
 from numbafp4.kernels.mma import tile as mma_tile
+from numbafp4.kernels.modular import join, plain, split
+from numbafp4.kernels.modular.engines import DIGITS
 from numbafp4.kernels.portable import (
     dequantize,
     elements,
@@ -99,12 +102,14 @@ VARIANTS = [
     Variant(codes_of("fp8"), BFLOAT16, True, None, FP8_PAIR, True, True, joins_factors=True),
     Variant(codes_of("fp8"), BFLOAT16, factors_vary=True),
     *[Variant(codes_of(name), BFLOAT16) for name in ("nvfp4_e0m3", "mxfp6_e3m2", "mxfp8")],
+    Variant(DIGITS, np.dtype(np.uint8), types=Multiply("s8", "s8")),
+    Variant(DIGITS, np.dtype(np.int32), types=Multiply("u8", "u8")),
 ]
 
 
 HOPPER_TILES = hopper_tile.TILES + hopper_tile.PROMOTING_TILES
 # The tile on which each variant is assembled by default: every tile, and the tightest for registers.
-COVERING = (6, 0, 1, 2, 3, 4, 6, 7, 7, 7, 5, 2, 0, 6)
+COVERING = (6, 0, 1, 2, 3, 4, 6, 7, 7, 7, 5, 2, 0, 6, 6, 4)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +221,13 @@ def test_the_portable_kernels_hold_no_inline_ptx(architecture):
         factors.factors_kernel(NVFP4, True, 1.0),
         scaled_rows.rows_kernel(Multiply("e2m1", "e2m1", "e4m3", 16)),
         scaled_rows.rows_kernel(Multiply("e2m1", "e3m2", "e8m0", 32)),
+        split.split_kernel(CRT, split.SLABS, INT64),
+        split.split_kernel(BYTES, split.ROWS, np.dtype(np.int8)),
+        split.split_kernel(BASE_13, split.NIBBLES, np.dtype(np.uint64)),
+        join.table_kernel(),
+        join.join_kernel(CRT, np.dtype(np.uint8), 8),
+        join.join_kernel(BASE_13, FLOAT32, 1),
+        plain.plain_kernel(INT64, np.dtype(np.uint8), 2),
         routing.count_kernel(INT64),
         routing.gather_kernel(INT64, np.dtype(np.uint64)),
         mixing.activate_kernel("swiglu", BFLOAT16),

@@ -13,7 +13,7 @@ from numbafp4.kernels.hopper.producer import producer
 from numbafp4.kernels.hopper.ring import first_position, ring_for
 from numbafp4.kernels.hopper.tile import PRODUCER_REGISTERS, HopperTile, fitted, registers_needed
 from numbafp4.kernels.product import Product
-from numbafp4.kernels.tensor import epilogue, shell
+from numbafp4.kernels.tensor import shell
 from numbafp4.kernels.tensor.schedule import rounded_rows
 from numbafp4.kernels.tensor.teams import Role, gather_sums
 from numbafp4.kernels.tensor.variant import Variant
@@ -57,9 +57,12 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
         ring_for(tile).next_work,
         producer(tile, variant),
     )
+    epilogue = shell.epilogue_of(variant)
     has_feeders = variant.promotes_by_token
     has_careful_loop, idle = variant.has_careful_loop, idle_loop(tile)
-    gather = gather_sums(tile.teams, tile.tokens // 2, tile.stages * tile.stage_bytes)
+    gather = gather_sums(
+        tile.teams, tile.tokens // 2, tile.stages * tile.stage_bytes, variant.types.is_integer
+    )
     sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
     target_of, finish_of, promotes = (
         epilogue.aim(variant),

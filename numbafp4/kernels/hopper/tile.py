@@ -100,6 +100,8 @@ def fitted(tile: HopperTile, variant: Variant) -> HopperTile | None:
     tile = dataclasses.replace(
         tile, depth=turns * tile.teams, line_bytes=variant.line_bytes, factor_bytes=4 * factors
     )
+    if variant.types.is_integer:  # its wgmma has only these widths
+        tile = dataclasses.replace(tile, step=16)
     while tile.shared_bytes > SHARED_BYTES:
         tile = dataclasses.replace(tile, stages=tile.stages - 1)
     return tile if tile.stages > 1 and registers_needed(tile, variant) <= tile.consumer_registers else None

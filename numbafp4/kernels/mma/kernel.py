@@ -9,7 +9,7 @@ from numbafp4.kernels.grid import pieces
 from numbafp4.kernels.mma.mainloop import mainloop
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile, choose_tile, fitted
 from numbafp4.kernels.product import Product
-from numbafp4.kernels.tensor import epilogue, shell
+from numbafp4.kernels.tensor import shell
 from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
 from numbafp4.kernels.tensor.teams import Role, gather_sums
 from numbafp4.kernels.tensor.variant import Variant
@@ -45,6 +45,7 @@ def _even_takers(tiles: Int) -> Int:
 def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
     # A narrower tile takes as long here, so the last wave keeps its width.
     survey, locate = scheduler(tile.tokens, STEP, tile.strips, narrows_tail=False)
+    epilogue = shell.epilogue_of(variant)
     has_careful_loop, strips, is_narrow = variant.has_careful_loop, tile.strips, tile.tokens == STEP
     sum_usual, sum_carefully = mainloop(tile, variant, False), mainloop(tile, variant, has_careful_loop)
     target_of, store_group = epilogue.aim(variant), epilogue.group_storer(variant)
@@ -52,7 +53,7 @@ def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
     aim_all = collect(inline(lambda strip, c: (target_of(c[0], c[1], c[1].rows, strip, c[2]),)), strips)
     finish_of, has_teams = epilogue.finisher(variant, tile.tokens), tile.teams > 1
     finish_all = map_values(inline(lambda target, c: finish_of(c[0], target, c[1])), strips)
-    gather = gather_sums(tile.teams, tile.sums, tile.teams * tile.ring_bytes)
+    gather = gather_sums(tile.teams, tile.sums, tile.teams * tile.ring_bytes, variant.types.is_integer)
 
     @inline
     def store(index: Int, sums: tuple, finishes: Any) -> None:

@@ -40,7 +40,7 @@ def rearrange(
 ) -> None:
     rows, columns = plain.shape[-2:]
     if to_swizzled and swizzled.size > plain.size:
-        queue.zero(swizzled)
+        queue.fill(swizzled, 0)
     arrays = (contiguous(queue, plain), contiguous(queue, swizzled))
     sizes = (plain.size, rows, columns, math.prod(layout.shape(rows, columns)))
     queue.launch(swizzle_kernel(layout, to_swizzled), blocks_for(plain.size, queue.gpu), *arrays, *sizes)

@@ -260,6 +260,6 @@ def quantize(
     if amax is None:
         amax = Amax(queue.temporary((planes.matrices,), np.float32) if by_matrix else None)
         if amax.array is not None:
-            queue.zero(amax.array)
+            queue.fill(amax.array, 0)
             queue.launch(survey_kernel(source), planes.tiles(RUN), *planes.arguments, amax.array)
     queue.launch(tile_kernel(source, rule), planes.tiles(RUN), *planes.arguments, *parts, *amax, *stream)

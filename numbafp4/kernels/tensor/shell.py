@@ -10,6 +10,7 @@ from numbafp4.arithmetic.primitives import Int
 from numbafp4.kernels import convert
 from numbafp4.kernels.product import Product
 from numbafp4.kernels.slabs import SLAB_K
+from numbafp4.kernels.tensor import epilogue, residues
 from numbafp4.kernels.tensor.epilogue import BIAS_DTYPES, Output
 from numbafp4.kernels.tensor.scaling import Factors
 from numbafp4.kernels.tensor.schedule import Groups, item_code, panel_height
@@ -49,6 +50,11 @@ class Job(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+def epilogue_of(variant: Variant) -> Any:
+    """The module with its `aim`, `finisher` and `group_storer`."""
+    return residues if variant.types.is_integer else epilogue
+
+
 def entry_point(body: Callable[[Problem, Int, Int, Int], None]) -> Callable[..., None]:
     """The kernel function for `body(problem, a, b, c)`, whose first three parameters are the family's own."""
 
@@ -85,9 +91,10 @@ def entry_point(body: Callable[[Problem, Int, Int, Int], None]) -> Callable[...,
 
 
 def job_for(queue: Queue, product: Product) -> Job:
-    """With `x` and the bias converted if need be. The output must be of `OUT_DTYPES`."""
+    """With `x` and the bias converted if need be. The output has a dtype that its epilogue writes."""
     x, weights, layout, groups, bias, sums, rows, n, k, activation = product
-    if bias is not None and bias.dtype not in BIAS_DTYPES:
+    has_bias = bias is not None and not x.types.is_integer
+    if bias and has_bias and bias.dtype not in BIAS_DTYPES:
         bias = convert.contiguous(queue, bias, FLOAT32)
     paired = bool(activation) or sums.dtype.itemsize == 4 or (n % 2 == 0 and sums.pointer % 4 == 0)
     x_varies = x.factors is not None and x.factors.shape[0] > 1
@@ -98,7 +105,7 @@ def job_for(queue: Queue, product: Product) -> Job:
     arguments = (
         *(weights, groups, bias, sums, x.factors),
         *(groups and item_code(groups.dtype), product.has_counts),
-        *(bias and BIAS_DTYPES.index(bias.dtype), product.bias_pitch),
+        *(bias and has_bias and BIAS_DTYPES.index(bias.dtype), product.bias_pitch),
         *(rows, layout.experts, n, layout.strips, layout.slabs, lines),
         panel_height(rows // layout.experts, layout.strips * variant.line_bytes),
         *(layout.codes.slab_bytes, layout.spans, x.factors.shape[1] if x.factors and x_varies else 0),
@@ -120,6 +127,6 @@ def _aligned_rows(queue: Queue, x: DeviceArray, dtype: np.dtype, rows: int, k: i
     pitch = size + -size % _X_ALIGNMENT
     padded = queue.temporary((rows, pitch // dtype.itemsize), dtype)
     if size % 2:
-        queue.zero(padded)
+        queue.fill(padded, 0)
     convert.copy(queue, x, padded)
     return Rows(padded, size + size % 2, pitch)

@@ -23,21 +23,27 @@ class Role(NamedTuple):
 
 
 @functools.cache
-def gather_sums(teams: int, count: int, start: int) -> Callable[[tuple, Any], tuple]:
+def gather_sums(teams: int, count: int, start: int, are_integers: bool) -> Callable[[tuple, Any], tuple]:
     """After `sums = gather(sums, role)` team 0 holds the `count` totals. `start` is in shared memory."""
     groups, team_bytes = count // 4, count // 4 * _GROUP_BYTES
+    word_of = i32 if are_integers else bits_of
+    add = inline(
+        (lambda total, word: i32(total + word))
+        if are_integers
+        else lambda total, word: total + float_of(word)
+    )
 
     @inline
     def put(group: Int, sums: Any, address: Int) -> None:
         _store(
             address + group * _GROUP_BYTES,
-            (bits_of(sums[0]), bits_of(sums[1]), bits_of(sums[2]), bits_of(sums[3])),
+            (word_of(sums[0]), word_of(sums[1]), word_of(sums[2]), word_of(sums[3])),
         )
 
     @inline
     def take(group: Int, sums: Any, address: Int) -> tuple:
         a, b, c, d = _load(address + group * _GROUP_BYTES)
-        return sums[0] + float_of(a), sums[1] + float_of(b), sums[2] + float_of(c), sums[3] + float_of(d)
+        return add(sums[0], a), add(sums[1], b), add(sums[2], c), add(sums[3], d)
 
     put_all, take_all = for_each_group(put, 4, groups), map_groups(take, 4, groups)
 

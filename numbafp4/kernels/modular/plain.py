@@ -1,0 +1,56 @@
+"""A thread for each entry, with plain integer multiplies: the baseline, and the way with no tensor cores."""
+
+import functools
+
+import numpy as np
+
+from numbafp4.arithmetic.modular import MOST_DOT_TERMS, add, dot, modulus_of
+from numbafp4.arithmetic.primitives import u64
+from numbafp4.compat import import_cuda
+from numbafp4.kernels.grid import THREADS, blocks_for
+from numbafp4.runtime.kernel import INT64, Items, Kernel, as_signed, pointer_to
+from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.views import DeviceArray
+from numbafp4.schemes import spans
+
+cuda = import_cuda()
+
+
+@functools.cache
+def plain_kernel(a_dtype: np.dtype, b_dtype: np.dtype, itemsize: int) -> Kernel:
+    def multiply_plainly(
+        a: Items,
+        b: Items,
+        out: Items,
+        count: int,
+        n: int,
+        k: int,
+        a_pitch: int,
+        a_step: int,
+        b_step: int,
+        b_pitch: int,
+        adds: int,
+        modulus_bits: int,
+    ) -> None:
+        modulus = modulus_of(modulus_bits)
+        for index in range(cuda.grid(1), count, cuda.gridsize(1)):
+            total = dot((a, index // n * a_pitch, a_step), (b, index % n * b_pitch, b_step), k, modulus)
+            out[index] = add(total, u64(out[index]), modulus) if adds else total
+
+    arrays = [pointer_to(dtype) for dtype in (a_dtype, b_dtype, f"u{itemsize}")]
+    return Kernel(f"plain {a_dtype} {b_dtype} {itemsize}", multiply_plainly, (*arrays, *[INT64] * 9), THREADS)
+
+
+def multiply(queue: Queue, a: DeviceArray, b: DeviceArray, out: DeviceArray, modulus: int) -> None:
+    kernel = plain_kernel(a.dtype, b.dtype, out.dtype.itemsize)
+    strides = [stride // matrix.dtype.itemsize for matrix in (a, b) for stride in matrix.byte_strides]
+    for terms in spans(b.shape[0], MOST_DOT_TERMS):
+        sizes = (
+            out.size,
+            b.shape[1],
+            terms.stop - terms.start,
+            *strides,
+            terms.start > 0,
+            as_signed(modulus),
+        )
+        queue.launch(kernel, blocks_for(out.size, queue.gpu), a[:, terms], b[terms, :], out, *sizes)
