@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.modular import HALF, LOW_HALF, ZERO, Modulus, centred, scale_and_add, settle
+from numbafp4.arithmetic.modular import (
+    HALF,
+    LOW_HALF,
+    ZERO,
+    Modulus,
+    centred,
+    scale_and_add,
+    scale_and_add_narrow,
+    settle,
+)
 from numbafp4.arithmetic.primitives import Int, i32, i64, u64
 from numbafp4.compat import inline
 
@@ -81,10 +90,11 @@ def splitter(
 ) -> tuple[Callable[[Int, Modulus], Int], Callable[[Int, int], tuple[Int, Int]]]:
     """`rest = start(residue, modulus)`, and then `digit, rest = next_digit(rest, index)` for each."""
     base, high, is_base_13 = alphabet.base, alphabet.high, alphabet == BASE_13
+    bits = base.bit_length() - 1
 
     @inline
     def next_digit(rest: Int, index: int) -> tuple[Int, Int]:
-        higher, remainder = rest // base, rest % base
+        higher, remainder = (rest // base, rest % base) if is_base_13 else (rest >> bits, rest & base - 1)
         carry = _NEGATIVE_IN_BASE_13 >> remainder & 1 if is_base_13 else i64(remainder > high)
         return i32(remainder - carry * base), higher + carry
 
@@ -118,33 +128,44 @@ def crt_weight(index: int, count: int, modulus: Modulus) -> Int:
     return weight
 
 
+class Joiner(NamedTuple):
+    """From `start`, `state = absorb(state, sum, index, join)` for each sum, last first; then `finish`.
+
+    `join` is the number of sums, the weights that residues need, and the modulus.
+    """
+
+    start: Any
+    absorb: Callable[[Any, Int, int, Any], Any]
+    finish: Callable[[Any, Any], Int]
+
+
 @functools.cache
-def joiner(alphabet: Alphabet) -> Callable[[Any, int, Any, Modulus], Int]:
-    """`residue = join((sums, first, step), count, weights, modulus)`. Only residues need `weights`."""
-    base = alphabet.base
-
-    @inline
-    def join_digits(planes: Any, count: int, weights: Any, modulus: Modulus) -> Int:
-        (sums, first, step), total = planes, ZERO
-        for index in range(count - 1, -1, -1):
-            total = scale_and_add(total, base, i64(sums[first + index * step]), modulus)
-        return total
-
-    return _join_residues if base == RESIDUES else join_digits
+def joiner(alphabet: Alphabet, is_narrow: bool) -> Joiner:
+    base, step = alphabet.base, scale_and_add_narrow if is_narrow else scale_and_add
+    if base == RESIDUES:
+        return Joiner((ZERO, ZERO, np.uint64(1 << 31)), _absorb_residue, _finish_residues)
+    return Joiner(
+        ZERO,
+        inline(lambda total, value, _, join: step(total, base, value, join[2])),
+        inline(lambda total, _: total),
+    )
 
 
 @inline
-def _join_residues(planes: Any, count: int, weights: Any, modulus: Modulus) -> Int:
+def _absorb_residue(state: Any, value: Int, index: int, join: Any) -> tuple[Int, Int, Int]:
+    (high, low, turns), (count, weights, _) = state, join
+    r, weight = u64(value if 0 <= value < 256 else value % crt_modulus(index)) & LOW_HALF, u64(weights[index])
+    return (
+        high + r * (weight >> HALF),
+        low + r * (weight & LOW_HALF),
+        turns + r * u64(_FRACTIONS[count, index]),
+    )
+
+
+@inline
+def _finish_residues(state: Any, join: Any) -> Int:
     """The weighted sum is the true one plus a multiple of the moduli's product, which the fractions count."""
-    (sums, first, step), high, low, turns = planes, ZERO, ZERO, np.uint64(1 << 31)
-    for index in range(count):
-        value = i64(sums[first + index * step])
-        r, weight = (
-            u64(value if 0 <= value < 256 else value % crt_modulus(index)) & LOW_HALF,
-            u64(weights[index]),
-        )
-        high, low = high + r * (weight >> HALF), low + r * (weight & LOW_HALF)
-        turns += r * u64(_FRACTIONS[count, index])
+    (high, low, turns), (count, weights, modulus) = state, join
     excess, weight = turns >> HALF, u64(weights[count])
     high, low = high + excess * (weight >> HALF), low + excess * (weight & LOW_HALF)
     return settle((high << HALF) + low, np.float64(high) * 2.0**32 + np.float64(low), modulus)

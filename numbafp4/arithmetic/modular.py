@@ -1,29 +1,42 @@
-"""Residues of any modulus below 2**64, as unsigned words. A `modulus` is the word and its reciprocal."""
+"""Residues of any modulus below 2**64, as unsigned words."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.primitives import Float, Int, i64, u64
+from numbafp4.arithmetic.primitives import Float, Int, i32, i64, u64
 from numbafp4.compat import inline
-
-Modulus = tuple[Int, Float]
 
 HALF, LOW_HALF, ZERO = np.uint64(32), np.uint64(0xFFFFFFFF), np.uint64(0)
 # Each term adds up to three halves to a word of `dot`.
 MOST_DOT_TERMS = 1 << 30
 
 
+# Up to here a residue times a base fits 32 bits, in which a GPU is much faster.
+NARROW = 1 << 16
+
+
+class Modulus(NamedTuple):
+    p: Int
+    reciprocal: Float
+    fixed_reciprocal: Int  # times 2**32
+
+
+def described(modulus: int) -> tuple[int, float, int]:
+    """For the three parameters that `modulus_of` takes: the first is the word, read as signed."""
+    return modulus - (modulus >> 63 << 64), 1 / modulus, min(2**32 // modulus, 2**31 - 1)
+
+
 @inline
-def modulus_of(bits: Int) -> Modulus:
-    return u64(bits), 1 / np.float64(u64(bits))
+def modulus_of(bits: Int, reciprocal: Float, fixed_reciprocal: Int) -> Modulus:
+    return Modulus(u64(bits), reciprocal, fixed_reciprocal)
 
 
 @inline
 def residue(value: Int, modulus: Modulus) -> Int:
     """Of an integer of any dtype. One that is reduced already costs no division."""
-    p = modulus[0]
+    p = modulus.p
     magnitude = ZERO - u64(value) if value < 0 else u64(value)
     rest = magnitude % p if magnitude >= p else magnitude
     return p - rest if value < 0 and rest else rest
@@ -32,12 +45,12 @@ def residue(value: Int, modulus: Modulus) -> Int:
 @inline
 def centred(r: Int, modulus: Modulus) -> Int:
     """The signed value nearest zero; for a tie, the negative one."""
-    return i64(r - modulus[0] if r >= modulus[0] - r else r)
+    return i64(r - modulus.p if r >= modulus.p - r else r)
 
 
 @inline
 def add(a: Int, b: Int, modulus: Modulus) -> Int:
-    room = modulus[0] - b
+    room = modulus.p - b
     return a - room if a >= room else a + b
 
 
@@ -48,7 +61,7 @@ def settle(low: Int, estimate: Float, modulus: Modulus) -> Int:
     The estimate gives the nearest multiple, and so the remainder but for its sign. The estimate shows
     that too, unless the remainder is so small that its own top bit does.
     """
-    p, reciprocal = modulus
+    p, reciprocal, _ = modulus
     turns = estimate * reciprocal
     nearest = i64(math.floor(turns + 0.5))
     rest, fraction = low - u64(nearest) * p, turns - nearest
@@ -62,10 +75,24 @@ def scale_and_add(r: Int, factor: Int, addend: Int, modulus: Modulus) -> Int:
 
 
 @inline
+def reduce_word(word: Int, p: Int, fixed_reciprocal: Int) -> Int:
+    """Of a signed 32-bit word, by a narrow modulus. The quotient is out by one at most."""
+    rest = i32(i32(word) - i32(i64(i32(word)) * i32(fixed_reciprocal) >> 32) * i32(p))
+    return i32(rest + i32(p) if rest < 0 else rest - i32(p) if rest >= i32(p) else rest)
+
+
+@inline
+def scale_and_add_narrow(r: Int, factor: Int, addend: Int, modulus: Modulus) -> Int:
+    """For a narrow modulus, a factor up to 256, and an addend of 32 bits."""
+    p, _, reciprocal = modulus
+    return u64(reduce_word(i32(r) * factor + reduce_word(addend, p, reciprocal), p, reciprocal) & NARROW - 1)
+
+
+@inline
 def dot(row: Any, column: Any, count: int, modulus: Modulus) -> Int:
     """With plain integer multiplies. Each operand is its items, the first index, and the step to the next."""
     (a, a_at, a_step), (b, b_at, b_step) = row, column
-    first, second, third, fourth, is_wide = ZERO, ZERO, ZERO, ZERO, modulus[0] > LOW_HALF
+    first, second, third, fourth, is_wide = ZERO, ZERO, ZERO, ZERO, modulus.p > LOW_HALF
     for i in range(count):
         x, y = residue(a[a_at + i * a_step], modulus), residue(b[b_at + i * b_step], modulus)
         low = (x & LOW_HALF) * (y & LOW_HALF)

@@ -8,7 +8,16 @@ import numpy as np
 
 from numbafp4.arithmetic.digits import Alphabet, balanced, crt_weight, joiner, splitter
 from numbafp4.arithmetic.floats import FLOAT32, FLOAT64
-from numbafp4.arithmetic.modular import MOST_DOT_TERMS, add, dot, modulus_of, residue, scale_and_add
+from numbafp4.arithmetic.modular import (
+    MOST_DOT_TERMS,
+    add,
+    described,
+    dot,
+    modulus_of,
+    residue,
+    scale_and_add,
+)
+from numbafp4.arithmetic.primitives import i64
 from numbafp4.cpu.threads import compiled, for_each
 from numbafp4.schemes import ALPHABETS, Scheme, Shape, block_for, scheme_for, spans
 
@@ -25,8 +34,8 @@ _LEAST_FLOAT32_K = 512
 def _split_loop(alphabet: Alphabet) -> Any:
     (start, next_digit), base = splitter(alphabet), alphabet.base
 
-    def split(values: Any, planes: Any, first_row: int, bits: int) -> None:
-        modulus, (shifts, _, digits, columns) = modulus_of(bits), planes.shape
+    def split(values: Any, planes: Any, first_row: int, description: Any) -> None:
+        modulus, (shifts, _, digits, columns) = modulus_of(*description), planes.shape
         for row in range(len(values)):
             for column in range(columns):
                 r = residue(values[row, column], modulus)
@@ -41,24 +50,26 @@ def _split_loop(alphabet: Alphabet) -> Any:
 
 @functools.cache
 def _join_loop(alphabet: Alphabet) -> Any:
-    join, has_weights = joiner(alphabet), not alphabet.base
+    (start, absorb, finish), has_weights = joiner(alphabet, False), not alphabet.base
 
-    def add_joined(sums: Any, totals: Any, bits: int) -> None:
-        modulus, (rows, count, columns), items = modulus_of(bits), sums.shape, sums.reshape(-1)
+    def add_joined(sums: Any, totals: Any, description: Any) -> None:
+        modulus, (rows, count, columns) = modulus_of(*description), sums.shape
         weights = np.zeros(count + 1, np.uint64)
         for index in range(count + 1 if has_weights else 0):
             weights[index] = crt_weight(index, count, modulus)
         for row in range(rows):
             for column in range(columns):
-                joined = join((items, row * count * columns + column, columns), count, weights, modulus)
-                totals[row, column] = add(totals[row, column], joined, modulus)
+                state, join = start, (count, weights, modulus)
+                for index in range(count - 1, -1, -1):
+                    state = absorb(state, i64(sums[row, index, column]), index, join)
+                totals[row, column] = add(totals[row, column], finish(state, join), modulus)
 
     return compiled(add_joined, alphabet)
 
 
 @compiled
-def _add_dots(rows: Any, columns: Any, totals: Any, bits: int) -> None:
-    modulus, k, a, b = modulus_of(bits), rows.shape[1], rows.reshape(-1), columns.reshape(-1)
+def _add_dots(rows: Any, columns: Any, totals: Any, description: Any) -> None:
+    modulus, k, a, b = modulus_of(*description), rows.shape[1], rows.reshape(-1), columns.reshape(-1)
     for i in range(len(rows)):
         for j in range(len(columns)):
             totals[i, j] = add(totals[i, j], dot((a, i * k, 1), (b, j * k, 1), k, modulus), modulus)
@@ -70,18 +81,18 @@ def _words(values: np.ndarray) -> np.ndarray:
 
 def split(values: np.ndarray, scheme: Scheme, shifts: int, dtype: np.dtype) -> np.ndarray:
     """`[shifts, rows, digits, columns]`."""
-    (rows, columns), loop, bits = values.shape, _split_loop(scheme.alphabet), np.uint64(scheme.modulus)
+    (rows, columns), loop, modulus = values.shape, _split_loop(scheme.alphabet), described(scheme.modulus)
     planes = np.empty((shifts, rows, scheme.digits, columns), dtype)
     tasks = spans(rows, _TASK_ITEMS // max(columns, 1) + 1)
-    for_each(lambda part: loop(_words(values[part]), planes, part.start, bits), tasks)
+    for_each(lambda part: loop(_words(values[part]), planes, part.start, modulus), tasks)
     return planes
 
 
 def add_joined(sums: np.ndarray, scheme: Scheme, totals: np.ndarray) -> None:
     """`sums` is `[rows, planes, columns]` and `totals` is `[rows, columns]`; both are contiguous."""
-    loop, bits = _join_loop(scheme.alphabet), np.uint64(scheme.modulus)
+    loop, modulus = _join_loop(scheme.alphabet), described(scheme.modulus)
     tasks = spans(len(sums), _TASK_ITEMS // max(sums.shape[-1], 1) + 1)
-    for_each(lambda part: loop(sums[part], totals[part], bits), tasks)
+    for_each(lambda part: loop(sums[part], totals[part], modulus), tasks)
 
 
 def multiply(products: Iterable[tuple[Any, Any, Any]], shape: Shape, modulus: int, method: str) -> None:
@@ -123,7 +134,7 @@ def _multiply_plainly(a: np.ndarray, b: np.ndarray, out: np.ndarray, shape: Shap
     def run(patch: tuple[slice, slice]) -> None:
         totals, (rows, columns) = np.zeros(out[patch].shape, np.uint64), patch
         for terms in spans(shape.k, depth):
-            _add_dots(_words(a[rows, terms]), _words(b[terms, columns].T), totals, np.uint64(modulus))
+            _add_dots(_words(a[rows, terms]), _words(b[terms, columns].T), totals, described(modulus))
         out[patch] = totals
 
     for_each(run, [(rows, columns) for rows in spans(shape.m, side) for columns in spans(shape.n, side)])

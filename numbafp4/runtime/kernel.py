@@ -23,11 +23,6 @@ def pointer_to(dtype: Any) -> Pointer:
     return Pointer(stored_as(np.dtype(dtype)))
 
 
-def as_signed(word: int) -> int:
-    """An unsigned 64-bit word, for an int64 parameter."""
-    return word - (word >> 63 << 64)
-
-
 # A Pointer, or the dtype of a number.
 Parameter = Any
 

@@ -7,7 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbafp4.arithmetic.primitives import Int, i32, i64
+from numbafp4.arithmetic.modular import reduce_word
+from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import inline
 from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.scaling import Place, place_of
@@ -51,14 +52,6 @@ def finisher(variant: Variant, tokens: int) -> Callable[[Any, Any, Int], Target]
     return inline(lambda problem, target, thread: target)
 
 
-@inline
-def _reduced(total: Int, modulus: tuple[Int, Int]) -> Int:
-    """The quotient is out by one at most."""
-    m, reciprocal = modulus
-    rest = i32(total - i32(i64(total) * reciprocal >> 32) * m)
-    return i32(rest + m if rest < 0 else rest - m if rest >= m else rest)
-
-
 @functools.cache
 def group_storer(variant: Variant) -> Callable[[Int, tuple, Any], None]:
     reduces = variant.out_dtype.itemsize == 1
@@ -67,7 +60,8 @@ def group_storer(variant: Variant) -> Callable[[Int, tuple, Any], None]:
     def store_token(token: Int, first: Int, second: Int, target: Any) -> None:
         address = target.address + token * target.pitch
         if reduces:
-            pair = _reduced(first, target.modulus) | _reduced(second, target.modulus) << 8
+            p, reciprocal = target.modulus
+            pair = reduce_word(first, p, reciprocal) | reduce_word(second, p, reciprocal) << 8
             _store_bytes(address, pair, token, target.rows)
         else:
             store_pair_if_less(address, (first, second), token, target.rows)
