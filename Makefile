@@ -26,7 +26,7 @@ test-exhaustive: $(VENV)/.test
 
 # PyTorch can be installed only beside CUDA 13, so it gets an environment of its own.
 test-libraries: .venv-libraries/.libraries
-	.venv-libraries/bin/pytest -q -n $(JOBS) tests/runtime/test_libraries.py tests/kernels/test_assembly.py
+	.venv-libraries/bin/pytest -q -n $(JOBS) tests/stacks tests/runtime/test_libraries.py tests/kernels/test_assembly.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -46,5 +46,5 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	touch $@
 
 .venv-libraries/.libraries: pyproject.toml | .venv-libraries/bin/pip
-	.venv-libraries/bin/pip install -q -e ".[$(if $(CUDA),cu13$(comma))test]" torch==2.13.0 jax
+	.venv-libraries/bin/pip install -q -e ".[$(if $(CUDA),cu13$(comma))test,test-libraries,notebooks]" torch==2.13.0
 	touch $@

@@ -1,5 +1,7 @@
 """FP8 and FP4 quantisation and matrix products, on the CPU and on NVIDIA GPUs."""
 
+from numbafp4.checkpoints.checkpoint import open_checkpoint
+from numbafp4.checkpoints.own import save_checkpoint
 from numbafp4.formats import BlockFormat, ElementFormat, get_format
 from numbafp4.ops.blocks import dequantize, quantize, stack
 from numbafp4.ops.comparison import compare
@@ -29,9 +31,11 @@ __all__ = [
     "linear",
     "modmatmul",
     "moe",
+    "open_checkpoint",
     "pack",
     "prepare",
     "quantize",
+    "save_checkpoint",
     "stack",
     "swizzle_scales",
     "unpack",

@@ -1,10 +1,11 @@
 """The `numbafp4` command."""
 
+import signal
 import sys
 
 import typer
 
-from numbafp4.cli import patch
+from numbafp4.cli import checkpoints, patch
 from numbafp4.cli.demo import demo
 from numbafp4.cli.info import info
 from numbafp4.cli.selftest import selftest
@@ -18,11 +19,16 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(info)
+app.command()(checkpoints.inspect)
+app.command()(checkpoints.compare)
+app.command()(checkpoints.quantize)
 app.command()(selftest)
 app.add_typer(patch.app, name="patch")
 
 
 def main() -> None:
+    # As an exception, so that unfinished output is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="numbafp4")
     except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:

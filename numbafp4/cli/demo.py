@@ -29,7 +29,7 @@ def demo(
     file: Annotated[
         Path | None,
         typer.Argument(
-            help="A .safetensors file, whose largest set of equally shaped matrices become the experts."
+            help="Any checkpoint, whose largest set of equally shaped matrices become the experts."
         ),
     ] = None,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in the batch. Each goes to four experts.")] = 256,
@@ -37,7 +37,10 @@ def demo(
         str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the best one.")
     ] = None,
 ) -> None:
-    """Quantise a layer of experts to MXFP4, multiply, and report the backend, the error and the speed."""
+    """Multiply by a layer of experts, and report the backend, the error and the speed.
+
+    Float weights are quantised to MXFP4 first.
+    """
     device = device or ("cuda" if devices.gpu_count() and not SIMULATED else "cpu")
     ordinal = devices.parse_device(device)
     gpu = None if ordinal is None else info.gpu_at(ordinal)
@@ -50,7 +53,7 @@ def demo(
     x = rng.standard_normal((counts.sum(), k), np.float32).astype(BFLOAT16)
     print_facts(
         {
-            "weights": f"{count} experts of {n} x {k}, {experts.origin}; {q.nbytes / 1e6:.1f} MB in MXFP4",
+            "weights": f"{count} experts of {n} x {k}, {experts.origin}; {q.nbytes / 1e6:.1f} MB in {q.format.name}",
             "tokens": f"{tokens}, making {len(x)} rows",
             "backend": f"{info.product_kernel(gpu)} on {info.gpu_name(gpu)}"
             if gpu
@@ -69,7 +72,7 @@ def demo(
     print_facts(
         {
             "error": f"{_relative(y, exact):.1e} from the reference, "
-            f"{_relative(y, unquantised):.1e} from unquantised weights",
+            f"{_relative(y, unquantised):.1e} from the weights as given",
             "speed": f"{seconds * 1e3:.3f} ms a call: {2e-12 * len(x) * n * k / seconds:.3g} TFLOP/s, "
             f"reading weights at {1e-9 * read / seconds:.4g} GB/s",
             "checked": f"{is_right.sum()} of {is_right.size} sampled outputs are within the rounding bound",
@@ -86,7 +89,14 @@ def _checked(channels: int) -> slice:
 
 def _quantized(matrices: Any) -> tuple[nf.QuantizedArray, list[np.ndarray]]:
     """Also the checked channels as they were."""
-    pairs = [(nf.quantize(matrix, "mxfp4"), matrix[_checked(len(matrix))].copy()) for matrix in matrices]
+    pairs = []
+    for matrix in matrices:
+        checked, is_quantized = matrix[_checked(len(matrix))], isinstance(matrix, nf.QuantizedArray)
+        pairs.append(
+            (matrix, nf.dequantize(checked))
+            if is_quantized
+            else (nf.quantize(matrix, "mxfp4"), checked.copy())
+        )
     return nf.stack(q for q, _ in pairs), [original for _, original in pairs]
 
 

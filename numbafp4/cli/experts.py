@@ -1,5 +1,6 @@
 """The weights that the demo multiplies by: random ones, or a model's own."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,18 +8,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+
+import numbafp4 as nf
+from numbafp4.cli.checkpoints import holds_matrices
 
 # One of GPT-OSS-20B's two expert projections.
 _GPT_OSS = (32, 5760, 2880)
-_FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 class Experts(NamedTuple):
     """The matrices come one at a time, so that they are never all in memory unquantised."""
 
     origin: str
-    matrices: Iterator[np.ndarray]
+    matrices: Iterator[Any]
 
 
 def random_experts() -> Experts:
@@ -29,20 +31,27 @@ def random_experts() -> Experts:
 
 
 def experts_in(path: Path) -> Experts:
-    """The float matrices of whichever shape holds the most values, preferring a shape that several have."""
-    try:
-        file: Any = safe_open(path, "np")
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a readable safetensors file: {error}") from None
-    members: dict[tuple[int, ...], list[tuple[str, tuple[int, ...]]]] = defaultdict(list)
-    for name in file.keys():  # noqa: SIM118 (it is not a mapping)
-        shape = tuple(file.get_slice(name).get_shape())
-        if len(shape) in (2, 3) and math.prod(shape) and file.get_slice(name).get_dtype() in _FLOAT_DTYPES:
-            members[shape[-2:]] += [(name, index) for index in np.ndindex(shape[:-2])]
+    """The matrices of whichever shape and format holds the most values, preferring one that several have."""
+    checkpoint = nf.open_checkpoint(path)
+    members: dict[tuple, list[tuple[str, tuple[int, ...]]]] = defaultdict(list)
+    for row in filter(holds_matrices, checkpoint._rows()):
+        format, shape, _ = row.summary  # type: ignore[misc]
+        if len(shape) <= 3:
+            members[shape[-2:], format] += [(row.name, index) for index in np.ndindex(shape[:-2])]
     if not members:
-        raise ValueError(f"{path} holds no matrices of {', '.join(_FLOAT_DTYPES)}")
+        raise ValueError(f"{path} holds no matrices of floats, and no quantised ones that can be read")
     chosen = members[
-        max(members, key=lambda shape: (len(members[shape]) > 1, len(members[shape]) * math.prod(shape)))
+        max(members, key=lambda key: (len(members[key]) > 1, len(members[key]) * math.prod(key[0])))
     ]
-    matrices = (file.get_slice(name)[index[0]] if index else file.get_tensor(name) for name, index in chosen)
-    return Experts(f"from {path.name}, starting with {chosen[0][0]}", matrices)
+    load = functools.lru_cache(maxsize=1)(checkpoint.__getitem__)
+    matrices = (_for_products(load(name), index) for name, index in chosen)
+    return Experts(
+        f"from {path.resolve().name if path.is_dir() else path.name}, starting with {chosen[0][0]}", matrices
+    )
+
+
+def _for_products(value: Any, index: tuple[int, ...]) -> Any:
+    """Quantised weights stay as they are, unless they are rotated or not blocked along K."""
+    if isinstance(value, nf.QuantizedArray) and (value.hadamard or value.axis != value.ndim - 1):
+        value = nf.dequantize(value)
+    return value[index[0]] if index else value

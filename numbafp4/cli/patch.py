@@ -2,22 +2,20 @@
 
 import dataclasses
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import numbafp4_patch as patcher
-from numbafp4.cli.terminal import printable
+from numbafp4.checkpoints.files import whole_file
+from numbafp4.cli.terminal import AsJson, printable
 
 _MOST_BYTES = 1 << 30
 
 app = typer.Typer(help="List and rewrite the narrow-float instructions of a cubin.", no_args_is_help=True)
 
 File = Annotated[Path, typer.Argument(help="A cubin from any compiler.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Pairs = list[str] | None
 
 
@@ -78,7 +76,8 @@ def apply(
     if output.exists() and output.samefile(file):
         raise ValueError(f"the output {output} is the input, which is never changed")
     cubin, changes = patcher.patch(original, rewrites, kernels=kernel, any_architecture=any_architecture)
-    _write_whole(output, cubin)
+    with whole_file(output) as draft:
+        draft.write(cubin)
     if as_json:
         print(json.dumps({"changes": _records(changes)}, indent=1))
         return
@@ -106,15 +105,3 @@ def _read(file: Path) -> bytes:
     if file.stat().st_size > _MOST_BYTES or not file.is_file():
         raise ValueError(f"{file} is not a cubin: it must be a regular file of at most 1 GiB")
     return file.read_bytes()
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    path = path.resolve()
-    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-        raise ValueError(f"the output {path} must be a regular file in a folder that exists")
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        with Path(staging, path.name).open("wb") as draft:
-            draft.write(content)
-            draft.flush()
-            os.fsync(draft.fileno())
-        Path(draft.name).replace(path)

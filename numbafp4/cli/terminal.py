@@ -1,10 +1,16 @@
 """Printing to a terminal, where text from users' files must stay text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Annotated
 
+import typer
 from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def printable(text: str) -> str:
@@ -19,3 +25,29 @@ def print_facts(facts: Mapping[str, str]) -> None:
     for name, fact in facts.items():
         table.add_row(Text(name), Text(printable(fact)))
     Console().print(table)
+
+
+def print_table(rows: Sequence[Sequence[str]], left: int) -> None:
+    """The first `left` columns are text and the others numbers. A short row's last cell runs on."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    columns = max(map(len, cells))
+    widths = [
+        max(len(row[i]) for row in cells if len(row) == columns or i < len(row) - 1) for i in range(columns)
+    ]
+    for row in cells:
+        padded = (
+            cell.ljust(w) if i < left else cell.rjust(w)
+            for i, (cell, w) in enumerate(zip(row, widths, strict=False))
+        )
+        print("  ".join(padded).rstrip())
+
+
+def readable_size(nbytes: int) -> str:
+    return decimal(nbytes).replace(" bytes", " B").replace(" byte", " B")
+
+
+def progress_bar(action: str) -> Progress:
+    """On the standard error, and only if that is a terminal."""
+    console = Console(stderr=True)
+    columns = (action, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

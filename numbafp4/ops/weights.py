@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.operands import Packed, Weights
 from numbafp4.ops.backends import kernels
@@ -104,15 +105,23 @@ def _checked_blocking(w: Any, name: str) -> Blocking:
     return dataclasses.replace(w._blocking, shape=(1, *w.shape)[-3:])
 
 
-def _split(buffer: np.ndarray, blocking: Blocking) -> list[np.ndarray]:
+def prepared_size(blocking: Blocking, on_gpu: bool) -> int:
+    if on_gpu:
+        return kernels("repack").size_of(blocking)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _host_layout(blocking))
+
+
+def _host_layout(blocking: Blocking) -> list[tuple[tuple[int, ...], np.dtype]]:
     """The CPU's buffer holds the global scales, the scales and then the data, which keeps floats aligned."""
-    format, parts = blocking.format, []
-    layout = [
-        (blocking.scales_shape, np.uint8 if format.scale else np.float32),
-        (blocking.data_shape, np.uint8),
-    ]
-    for shape, dtype in [(blocking.shape[:1], np.float32)] * format.has_global_scale + layout:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
+    format, byte = blocking.format, np.dtype(np.uint8)
+    layout = [(blocking.scales_shape, byte if format.scale else FLOAT32), (blocking.data_shape, byte)]
+    return [(blocking.shape[:1], FLOAT32)] * format.has_global_scale + layout
+
+
+def _split(buffer: np.ndarray, blocking: Blocking) -> list[np.ndarray]:
+    parts = []
+    for shape, dtype in _host_layout(blocking):
+        size = math.prod(shape) * dtype.itemsize
         parts.append(buffer[:size].view(dtype).reshape(shape))
         buffer = buffer[size:]
     return parts[::-1]

@@ -77,20 +77,20 @@ def test_hadamard_weights(device, rng):
 
 
 def test_what_transformers_gives_for_gpt_oss(fast_device):
-    layer = np.load(DATA / "gpt-oss-layer.npz")
-    gate_up, down = (
-        nf.QuantizedArray("mxfp4", blocks.reshape(*blocks.shape[:2], -1), layer[f"{name}_scales"])
-        for name in ("gate_up_proj", "down_proj")
-        for blocks in [layer[f"{name}_blocks"]]
+    model, layer = (
+        nf.open_checkpoint(DATA / "checkpoints/gpt-oss"),
+        dict(np.load(DATA / "checkpoints/gpt-oss-moe.npz")),
     )
-    logits = layer["x"] @ layer["router_weight"].T + layer["router_bias"]
+    mlp = {name.split(".mlp.")[1]: model[name] for name in model if ".mlp." in name}
+    gate_up, down = mlp["experts.gate_up_proj"], mlp["experts.down_proj"]
+    logits = layer["x"] @ mlp["router.weight"].T.astype(np.float32) + mlp["router.bias"].astype(np.float32)
     ids = np.argsort(-logits, axis=1)[:, :4]
     shares = np.exp(np.take_along_axis(logits, ids, axis=1))
     arguments = (layer["x"], gate_up, down, ids, shares / shares.sum(axis=1, keepdims=True))
     options = {
         "activation": "gpt-oss",
-        "gate_up_bias": layer["gate_up_proj_bias"],
-        "down_bias": layer["down_proj_bias"],
+        "gate_up_bias": mlp["experts.gate_up_proj_bias"],
+        "down_bias": mlp["experts.down_proj_bias"],
     }
     assert_near(nf.moe(*arguments, **options, device=fast_device), layer["y"])
     assert_near(nf.moe(*arguments, **options, compute_dtype=np.float32, device=fast_device), layer["y"], 1e-5)

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints. Nothing is unpickled, and data is mapped, not read."""

@@ -1,0 +1,37 @@
+"""What a checkpoint holds under one name."""
+
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from numbafp4.quantized import QuantizedArray
+
+Value = np.ndarray | QuantizedArray
+
+
+class Summary(NamedTuple):
+    format: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+class Entry(NamedTuple):
+    """`load` raises ValueError with the reason. Where it would copy, there is a `summary` to read instead."""
+
+    load: Callable[[], Value]
+    summary: Summary | None = None
+
+    def summarise(self) -> Summary:
+        if self.summary:
+            return self.summary
+        value = self.load()
+        name = value.format.name if isinstance(value, QuantizedArray) else value.dtype.name
+        return Summary(name, value.shape, value.nbytes)
+
+
+def unreadable(reason: str) -> Entry:
+    def fail() -> NoReturn:
+        raise ValueError(reason)
+
+    return Entry(fail)

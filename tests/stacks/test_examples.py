@@ -1,0 +1,44 @@
+"""The examples and the notebooks run, and each checks its own results."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+@pytest.mark.parametrize(
+    ("script", "needs", "success"),
+    [
+        ("dask_quantize.py", "distributed", "has the bytes of one call"),
+        ("expert_parallel.py", "torch", "has the output of one process"),
+    ],
+)
+def test_examples(script, needs, success):
+    pytest.importorskip(needs)
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    command = [sys.executable, ROOT / "examples" / script]
+    result = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=600)
+    assert (result.returncode, result.stdout.count(success)) == (0, 2), result.stderr
+
+
+def has_plot(notebook):
+    return any(
+        "image/png" in output.get("data", ())
+        for cell in notebook["cells"]
+        for output in cell.get("outputs", ())
+    )
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks(path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    assert has_plot(json.loads(path.read_text()))
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}}).execute()
+    assert has_plot(notebook)
