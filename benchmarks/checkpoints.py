@@ -66,7 +66,9 @@ def perplexity(folder: Path) -> float:
     state = model.state_dict()
     for name, value in nf.open_checkpoint(folder).items():
         ours = nf.dequantize(value, dtype="bfloat16") if isinstance(value, nf.QuantizedArray) else value
-        if not np.array_equal(state[name].float().numpy(), ours.astype(np.float32)):
+        # It divides by NVFP4's global scale where we multiply, so a tie may round to the other bfloat16.
+        tolerance = 2**-7 if getattr(value, "global_scale", None) is not None else 0
+        if not np.allclose(state[name].float().numpy(), ours.astype(np.float32), tolerance, 0):
             raise AssertionError(f"transformers has other values for {name}")
     model = transformers.AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
     model.load_state_dict({name: state[name] for name in model.state_dict()})
@@ -84,10 +86,8 @@ def main() -> None:
     record: dict[str, Any] = {"versions": versions("transformers", "compressed-tensors")}
     with tempfile.TemporaryDirectory() as scratch:
         sparse_checkpoint(Path(scratch, "model.safetensors"))
-        record["open"] = seconds_and_megabytes(
-            "import numbafp4", f"dict(numbafp4.open_checkpoint({scratch!r}))"
-        )
-        print("opening 10 GB and joining every weight: {:.2f} s, {:.0f} MB".format(*record["open"]))
+        record["open"] = seconds_and_megabytes("import numbafp4", f"numbafp4.open_checkpoint({scratch!r})")
+        print("opening 10 GB: {:.2f} s, {:.0f} MB".format(*record["open"]))
         print_row("format", "seconds", "peak MB", "file MB", "perplexity")
         for format in ("bfloat16", "mxfp8", "nvfp4", "mxfp4"):
             out, cost = (model if format == "bfloat16" else Path(scratch, format)), [None, None]

@@ -5,7 +5,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -63,7 +63,7 @@ class Export:
                 f"{paths[0]} is GGUF, but the model must be a folder of safetensors with its config.json"
             )
         files, self.folder = folders.read_safetensors(paths), paths[0].parent
-        self.block: Any = self.format.block
+        self.block = cast(int, self.format.block)
         self.inputs = [file.path for file in files]
         self.tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
         self.config = read_object(self.folder / "config.json")
@@ -90,8 +90,8 @@ class Export:
             and any(".experts." in name for name in self.chosen)
         ):
             raise ValueError(
-                f"transformers 5.27 misreads the experts of a mixture in {self.format.name}: use --format mxfp4, "
-                "or --ignore experts, or --allow-experts if another program will load the model"
+                f"transformers 5.27 misreads a mixture's experts in {self.format.name}: "
+                "use --format mxfp4, or pass --allow-experts if another program will load the model"
             )
         self.slots = {name: Slot(self.tensors[name].dtype, self.tensors[name].shape) for name in self.kept}
         for name in self.chosen:

@@ -53,7 +53,8 @@ def demo(
     x = rng.standard_normal((counts.sum(), k), np.float32).astype(BFLOAT16)
     print_facts(
         {
-            "weights": f"{count} experts of {n} x {k}, {experts.origin}; {q.nbytes / 1e6:.1f} MB in {q.format.name}",
+            "weights": f"{count} experts of {n} x {k}, {experts.origin}; "
+            f"{q.nbytes / 1e6:.1f} MB in {q.format.name}",
             "tokens": f"{tokens}, making {len(x)} rows",
             "backend": f"{info.product_kernel(gpu)} on {info.gpu_name(gpu)}"
             if gpu

@@ -146,7 +146,7 @@ def test_refusals_change_nothing(model, tmp_path):
     ]:
         with pytest.raises((ValueError, OSError), match=message):
             run("quantize", *arguments)
-    with pytest.raises(ValueError, match="misreads the experts"):
+    with pytest.raises(ValueError, match="misreads a mixture's experts"):
         run("quantize", model, out, allow_experts=False)
     save_file({"up_proj.weight": np.full((2, 32), np.nan)}, model / "model.safetensors")
     with pytest.raises(ValueError, match="holds NaN"):

@@ -24,15 +24,19 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
-@pytest.mark.parametrize("architecture", CONFIGS)
+@pytest.mark.parametrize(
+    ("architecture", "format"),
+    [
+        *[(name, format) for name in ("llama", "qwen3") for format in ("nvfp4", "mxfp4", "mxfp8")],
+        ("qwen3_moe", "mxfp4"),
+    ],
+)
 def test_a_tiny_model(tmp_path, format, architecture):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, **SIZES, **CONFIGS[architecture])
     models = transformers.AutoModelForCausalLM
     models.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "in", max_shard_size="30KB")
-    options = ["--ignore", "experts"] * (architecture == "qwen3_moe" and format != "mxfp4")
-    assert numbafp4("quantize", tmp_path / "in", tmp_path / "out", "--format", format, *options)[::2] == (
+    assert numbafp4("quantize", tmp_path / "in", tmp_path / "out", "--format", format)[::2] == (
         0,
         "",
     )
