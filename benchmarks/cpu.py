@@ -17,7 +17,7 @@ import numbafp4 as nf
 from benchmarks.report import print_row, versions, write_json
 from benchmarks.routing import MODELS, expert_counts
 from numbafp4.cpu.lanes import LANES
-from numbafp4.cpu.threads import thread_count
+from numbafp4.runtime.threads import thread_count
 
 Call = Callable[[], Any]
 _STOCHASTIC, _FAST = {"rounding": "stochastic", "seed": 1}, {"rounding": "stochastic_fast", "seed": 1}

@@ -11,11 +11,11 @@ from numbafp4 import compat
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.cli.terminal import print_facts
 from numbafp4.cpu.lanes import LANES
-from numbafp4.cpu.threads import thread_count
 from numbafp4.formats import ELEMENT_FORMATS
 from numbafp4.ops.backends import kernels
 from numbafp4.runtime import cache, devices
 from numbafp4.runtime.queue import GPU
+from numbafp4.runtime.threads import thread_count
 
 CPU_PRODUCTS = "CPU loops over packed weights"
 

@@ -14,10 +14,11 @@ from numbafp4.blocking import HADAMARD_SIZE, Blocking
 from numbafp4.compat import inline
 from numbafp4.cpu.blocks import blocks_in, line_of, place_of, row_walker
 from numbafp4.cpu.lanes import LANES, load, store
+from numbafp4.cpu.loops import compiled
 from numbafp4.cpu.packing import bytes_of, unpack_piece
 from numbafp4.cpu.pieces import Piece, pieces, read_only
-from numbafp4.cpu.threads import compiled, for_each
 from numbafp4.formats import BlockFormat
+from numbafp4.runtime.threads import for_each
 
 
 @compiled

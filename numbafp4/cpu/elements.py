@@ -9,10 +9,11 @@ from numbafp4.arithmetic.elements import decoder, encoder
 from numbafp4.arithmetic.floats import FLOAT32, exact_reader, reader, stored_as, writer
 from numbafp4.arithmetic.philox import COUNTER_BITS, random_words
 from numbafp4.cpu.lanes import LANES, load, store
+from numbafp4.cpu.loops import compiled
 from numbafp4.cpu.pieces import LOOP_DTYPES, Piece, pieces, read_only
-from numbafp4.cpu.threads import compiled, for_each
 from numbafp4.formats import ElementFormat
 from numbafp4.rounding import Rounding
+from numbafp4.runtime.threads import for_each
 
 _BYTES = np.dtype(np.uint8)
 _NO_BITS = read_only(np.empty(0, np.uint8))

@@ -18,7 +18,8 @@ from numbafp4.arithmetic.modular import (
     scale_and_add,
 )
 from numbafp4.arithmetic.primitives import i64
-from numbafp4.cpu.threads import compiled, for_each
+from numbafp4.cpu.loops import compiled
+from numbafp4.runtime.threads import for_each
 from numbafp4.schemes import ALPHABETS, Scheme, Shape, block_for, scheme_for, spans
 
 # Three cover 64 bits, and leave a float64 room for 682 of K.

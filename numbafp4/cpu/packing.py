@@ -7,9 +7,10 @@ import numpy as np
 
 from numbafp4.arithmetic.packing import code_in_group, load_group, respacer, store_group
 from numbafp4.cpu.lanes import LANES, word_loader, word_storer
+from numbafp4.cpu.loops import compiled
 from numbafp4.cpu.pieces import Piece, pieces, read_only
-from numbafp4.cpu.threads import compiled, for_each
 from numbafp4.formats import ElementFormat, packed_length, packing_group
+from numbafp4.runtime.threads import for_each
 
 # Each lane of a vector takes four codes.
 _STRIDE = 4 * LANES

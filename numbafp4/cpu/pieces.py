@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, stored_as
-from numbafp4.cpu.threads import compiled
+from numbafp4.cpu.loops import compiled
 
 # A multiple of every packing group and of the Hadamard size, so a long row can be cut anywhere on it.
 PIECE_ITEMS = 1 << 18

@@ -16,11 +16,12 @@ from numbafp4.compat import inline
 from numbafp4.cpu.blocks import Place, blocks_in, columns_of, line_of, place_of, row_walker
 from numbafp4.cpu.elements import random_bits
 from numbafp4.cpu.lanes import LANES, broadcast, lane_maximum, load, store
+from numbafp4.cpu.loops import compiled
 from numbafp4.cpu.packing import bytes_of, pack_piece
 from numbafp4.cpu.pieces import Piece, loop_dtype, pieces, read_only
-from numbafp4.cpu.threads import compiled, for_each
 from numbafp4.formats import BlockFormat, ElementFormat
 from numbafp4.rounding import Rounding
+from numbafp4.runtime.threads import for_each
 
 
 @compiled

@@ -28,6 +28,7 @@ from numbafp4.runtime.views import DeviceArray, View
 
 Tile = HopperTile | MmaTile | PortableTile
 
+_RUN_BYTES = 64 << 20
 _FAMILIES = {HopperTile: hopper, MmaTile: mma, PortableTile: portable}
 _forced: ContextVar[tuple[Any, Tile | None]] = ContextVar("forced_kernel", default=(None, None))
 
@@ -75,11 +76,8 @@ def multiply(
     """Weights and groups on the host are copied to the GPU. An `activation` must be one that `can_fuse`."""
     if not out.nbytes:
         return
-    blocking, stored, bias = weights
+    blocking, bias, slabs = weights.blocking, weights.bias, _slabs(queue, weights)
     layout, (_, n, k) = layout_of(blocking), blocking.shape
-    slabs = queue.temporary((layout.nbytes,), np.uint8) if isinstance(stored, Packed) else stored
-    if isinstance(stored, Packed):
-        repack.repack(queue, stored, slabs)
     family = family_of(queue.gpu, x, weights, compute_dtype)
     if not isinstance(x, Packed):
         values = tokens.rotated(queue, x) if blocking.hadamard else x
@@ -103,6 +101,43 @@ def multiply(
     )
     if sums is not out:
         copy(queue, sums, out)
+
+
+def multiply_from_host(
+    queue: Queue,
+    x: np.ndarray,
+    weights: Weights,
+    offsets: np.ndarray | None,
+    out: DeviceArray,
+    compute_dtype: np.dtype,
+) -> None:
+    """A large `x` goes up a run of rows at a time, and each is copied while the last is multiplied."""
+    if x.nbytes < 2 * _RUN_BYTES or not x.flags.c_contiguous:
+        multiply(queue, queue.resident(x), weights, offsets, out, compute_dtype)
+        return
+    x = x.reshape(-1, x.shape[-1])
+    out, step = out.reinterpret((len(x), out.shape[-1])), max(_RUN_BYTES // x[0].nbytes // 256, 4) * 256
+    weights = Weights(
+        weights.blocking,
+        _slabs(queue, weights),
+        None if weights.bias is None else queue.resident(weights.bias),
+    )
+    runs = [(first, min(first + step, len(x))) for first in range(0, len(x), step)]
+    table = (
+        None if offsets is None else queue.resident(np.array([offsets.clip(*run) - run[0] for run in runs]))
+    )
+    staged = queue.temporary((step, x.shape[1]), x.dtype.newbyteorder("="))
+    for index, (first, end) in enumerate(runs):
+        queue.upload(rows := staged[: end - first,], x[first:end])
+        multiply(queue, rows, weights, table and table[index,], out[first:end,], compute_dtype)
+
+
+def _slabs(queue: Queue, weights: Weights) -> DeviceArray:
+    if not isinstance(weights.stored, Packed):
+        return weights.stored
+    slabs = queue.temporary((repack.size_of(weights.blocking),), np.uint8)
+    repack.repack(queue, weights.stored, slabs)
+    return slabs
 
 
 def launch(queue: Queue, family: Any, product: Product) -> None:

@@ -143,6 +143,11 @@ def _multiply(
         rows_of: Any = groups and groups.view
         if groups and (groups.device is None or not site.on_gpu):
             rows_of = host_offsets(site.on_host(groups.view), groups.name, rows)
+        if site.on_gpu and len(parts) == 1 and parts[0].device is None:
+            kernels("gemm").multiply_from_host(
+                site.queue, parts[0].view, weights, rows_of, result.view, compute_dtype
+            )
+            return result.deliver()
         views = [site.fetch(part.view) for part in parts]
         activations = Packed(x._blocking, *views) if isinstance(x, QuantizedArray) else views[0]
         if site.on_gpu:

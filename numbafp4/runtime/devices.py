@@ -9,6 +9,9 @@ from typing import Any
 from numbafp4 import compat
 from numbafp4.runtime.queue import Queue
 
+# The process in which the driver was started, if any.
+_started_in: list[int] = []
+
 
 @functools.cache
 def _survey() -> tuple[int, str]:
@@ -17,13 +20,25 @@ def _survey() -> tuple[int, str]:
         return 1, ""
     if not compat.numba_cuda_version():
         return 0, "numba-cuda is not installed; install numbafp4 with its cu12 or cu13 extra"
+    if _started_in not in ([], [os.getpid()]):
+        return (
+            0,
+            "this process was forked after CUDA had started, which CUDA forbids; start workers with 'spawn'",
+        )
     from numbafp4.runtime import driver
 
     try:
         count = driver.device_count()
     except (RuntimeError, OSError) as error:
         cause = str(error).splitlines()[0]
-        return 0, f"no NVIDIA GPU with a working driver was found; install or check the driver ({cause})"
+        hint = ". A forked worker cannot use CUDA if its parent has: use 'spawn'" * (
+            "NOT_INITIALIZED" in cause
+        )
+        return (
+            0,
+            f"no NVIDIA GPU with a working driver was found; install or check the driver ({cause}){hint}",
+        )
+    _started_in[:] = [os.getpid()]
     from numbafp4.runtime import toolchain
 
     try:

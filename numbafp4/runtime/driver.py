@@ -11,6 +11,10 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from numbafp4.runtime.kernel import Kernel, Pointer
+from numbafp4.runtime.queue import out_of_memory
+
+# This handle means another stream in each thread.
+PER_THREAD_STREAM = 2
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _SLOTS = {"int32": "i4x", "int64": "q", "float32": "f4x", "float64": "d"}
@@ -113,9 +117,20 @@ class Context:
             _call(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_POOL_KEEPS_BYTES)))
         return pool
 
+    def bytes_in_use(self) -> int:
+        """By temporaries."""
+        return int(
+            _call(
+                cu.cuMemPoolGetAttribute(self._pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+            )
+        )
+
     def allocate(self, size: int, stream: int) -> int:
         """In stream order, so that it needs no synchronisation and can be captured in a graph."""
-        return int(_call(cu.cuMemAllocFromPoolAsync(size, self._pool, stream)))
+        try:
+            return int(_call(cu.cuMemAllocFromPoolAsync(size, self._pool, stream)))
+        except MemoryError:
+            raise out_of_memory(self.ordinal, size) from None
 
 
 def free(pointer: int, stream: int) -> None:
@@ -125,6 +140,27 @@ def free(pointer: int, stream: int) -> None:
 def copy(target: int, source: int, size: int, stream: int) -> None:
     """Between any two of the host and the GPUs."""
     _call(cu.cuMemcpyAsync(target, source, size, stream))
+
+
+def allocate_pinned(size: int) -> int:
+    return int(_call(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)))
+
+
+def is_pinned(address: int) -> bool:
+    kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    return bool(_call(cu.cuPointerGetAttributes(1, [kind], address))[0])
+
+
+def new_event() -> Any:
+    return _call(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
+def record(event: Any, stream: int) -> None:
+    _call(cu.cuEventRecord(event, stream))
+
+
+def wait_for(event: Any) -> None:
+    _call(cu.cuEventSynchronize(event))
 
 
 def fill(pointer: int, byte: int, size: int, stream: int) -> None:

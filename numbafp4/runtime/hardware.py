@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numbafp4.ptx.architectures import architecture_of
-from numbafp4.runtime import driver, toolchain
+from numbafp4.runtime import driver, staging, toolchain
 from numbafp4.runtime.kernel import Kernel
 from numbafp4.runtime.queue import GPU, Launch, Queue
 from numbafp4.runtime.views import DeviceArray
@@ -95,6 +95,20 @@ class HardwareQueue(Queue):
     def is_capturing(self) -> bool:
         return driver.is_capturing(self.stream)
 
-    def _copy(self, target: int, source: int, size: int) -> None:
+    def _upload(self, target: int, source: int, size: int) -> None:
         self._steps.append(None)
+        is_pinned = driver.is_pinned(source)
+        if size >= staging.LEAST_BYTES and not is_pinned:
+            staging.upload(self._context, target, source, size, self.stream)
+            return
         driver.copy(target, source, size, self.stream)
+        if is_pinned:  # only pageable memory has been read by now
+            self.synchronize()
+
+    def _download(self, target: int, source: int, size: int) -> None:
+        self._steps.append(None)
+        if size >= staging.LEAST_BYTES and not driver.is_pinned(target):
+            staging.download(self._context, target, source, size, self.stream)
+        else:
+            driver.copy(target, source, size, self.stream)
+            self.synchronize()

@@ -11,8 +11,6 @@ import numpy as np
 from numbafp4.runtime.kernel import Kernel
 from numbafp4.runtime.views import DeviceArray, View
 
-_SMALL_BYTES = 64 << 10
-
 
 @dataclass(frozen=True, eq=False)
 class GPU:
@@ -22,6 +20,10 @@ class GPU:
     name: str
     architecture: str
     multiprocessors: int
+
+
+def out_of_memory(ordinal: int, size: int) -> MemoryError:
+    return MemoryError(f"cuda:{ordinal} is out of memory: the call needs another {size / 1e6:.0f} MB")
 
 
 class Launch(NamedTuple):
@@ -65,7 +67,12 @@ class Queue(ABC):
         """Whether work is being recorded in a CUDA graph."""
 
     @abstractmethod
-    def _copy(self, target: int, source: int, size: int) -> None: ...
+    def _upload(self, target: int, source: int, size: int) -> None:
+        """It returns once the source has been read."""
+
+    @abstractmethod
+    def _download(self, target: int, source: int, size: int) -> None:
+        """It returns once the target has been written."""
 
     @contextlib.contextmanager
     def aside(self) -> Iterator["Queue"]:
@@ -86,14 +93,9 @@ class Queue(ABC):
 
     def upload(self, target: DeviceArray, source: np.ndarray) -> None:
         self._refuse_capture()
-        # The driver has read pageable memory by the time it returns, but the caller's may be pinned.
-        # So small arrays, such as counts, are copied first and need no wait.
-        small = source.nbytes <= _SMALL_BYTES
-        source = np.array(source, target.dtype, order="C", copy=small or None)
+        source = np.asarray(source, target.dtype, order="C")
         if source.size:
-            self._copy(target.pointer, source.ctypes.data, source.nbytes)
-        if not small:
-            self.synchronize()
+            self._upload(target.pointer, source.ctypes.data, source.nbytes)
 
     def download(self, source: DeviceArray, target: np.ndarray | None = None) -> np.ndarray:
         """A host copy, in the contiguous `target` if one is given."""
@@ -105,8 +107,7 @@ class Queue(ABC):
             span = self.download(source.reinterpret((high - low,), np.uint8, low - source.pointer))
             target[...] = np.ndarray(source.shape, source.dtype, span, source.pointer - low, source.strides)
         elif source.nbytes:
-            self._copy(target.ctypes.data, source.pointer, source.nbytes)
-            self.synchronize()
+            self._download(target.ctypes.data, source.pointer, source.nbytes)
         return target
 
     def _refuse_capture(self) -> None:

@@ -47,8 +47,10 @@ class SimulatorQueue(Queue):
     def is_capturing(self) -> bool:
         return False
 
-    def _copy(self, target: int, source: int, size: int) -> None:
+    def _upload(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
+
+    _download = _upload
 
 
 def _quietly(function: Any) -> Any:

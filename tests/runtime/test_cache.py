@@ -1,6 +1,8 @@
 """The disk cache, for CPU loops and GPU kernels."""
 
+import itertools
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -38,10 +40,52 @@ def test_a_second_process_compiles_no_kernel(folder):
     assert [run_python(BUILD).stdout.split() for _ in range(2)] == [["2", "2"], ["2", "0"]]
 
 
+def test_two_processes_fill_it_at_once(folder):
+    with ThreadPoolExecutor(2) as pool:
+        assert [result.stdout.split()[0] for result in pool.map(run_python, [PRODUCT] * 2)] == ["64.0"] * 2
+    assert run_python(PRODUCT).stdout.split() == ["64.0", "False"]
+
+
+@pytest.mark.parametrize("action", ["SIG_DFL", "SIG_IGN"], ids=["killed", "full disk"])
+def test_a_write_that_stops_half_way_leaves_the_old_entry(folder, action):
+    cache.save("key", b"old")
+    code = f"""
+import resource, signal
+from numbafp4.runtime import cache
+signal.signal(signal.SIGXFSZ, signal.{action})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+cache.save("key", bytes(5000))
+"""
+    assert (run_python(code, check=False).returncode < 0) == (action == "SIG_DFL")
+    assert cache.load("key") == b"old"
+    cache.save("key", b"new")
+    assert cache.load("key") == b"new"
+
+
+@pytest.mark.toolchain
+def test_another_toolchain_or_source_never_reuses_an_entry(folder, monkeypatch):
+    from numbafp4.kernels.portable.packing import unpack_kernel
+    from numbafp4.runtime import toolchain
+
+    tools, builds = toolchain.find_toolchain(), itertools.count()
+    (other := folder / "ptxas").touch()
+    monkeypatch.setattr(toolchain, "compile_kernel", lambda *_: "")
+    monkeypatch.setattr(toolchain, "finished", lambda *_: b"%d" % next(builds))
+    monkeypatch.setattr(toolchain, "find_toolchain", lambda: toolchain.Toolchain(tools.nvvm, other))
+    cubins = [toolchain.build(unpack_kernel(4), "sm_80") for _ in range(2)]
+    other.write_text("a newer one")
+    cubins.append(toolchain.build(unpack_kernel(4), "sm_80"))
+    monkeypatch.setattr(cache, "_SOURCE", "edited")
+    assert [*cubins, toolchain.build(unpack_kernel(4), "sm_80")] == [b"0", b"0", b"1", b"2"]
+
+
 def test_a_damaged_entry_is_not_used(folder):
     cache.save("key", b"content")
     assert cache.load("key") == b"content"
     (entry,) = (path for path in folder.rglob("*") if path.is_file())
+    entry.write_bytes(entry.read_bytes().replace(b"content", b"contest"))
+    assert cache.load("key") is None
     os.truncate(entry, entry.stat().st_size - 1)
     assert cache.load("key") is None
 

@@ -1,5 +1,6 @@
 """Numba's device arrays, which are also what host data becomes on a GPU."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from numbafp4 import compat
 from numbafp4.runtime.devices import current_gpu, parse_stream
 from numbafp4.runtime.libraries.base import Library
-from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.queue import Queue, out_of_memory
 from numbafp4.runtime.views import DeviceArray
 
 cuda = compat.import_cuda()
@@ -24,9 +25,14 @@ class Numba(Library):
         return DeviceArray(pointer, tuple(array.shape), array.dtype, device, array, tuple(array.strides))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, queue: Queue) -> Any:
-        return cuda.device_array(
-            shape, dtype, stream=cuda.external_stream(queue.stream) if queue.stream else 0
-        )
+        try:
+            return cuda.device_array(
+                shape, dtype, stream=cuda.external_stream(queue.stream) if queue.stream else 0
+            )
+        except Exception as error:  # its class depends on Numba's version
+            if "OUT_OF_MEMORY" not in str(error):
+                raise
+            raise out_of_memory(queue.gpu.ordinal, math.prod(shape) * dtype.itemsize) from None
 
     def current_stream(self, array: Any, device: int) -> int:
         return parse_stream(getattr(array, "stream", None) or 0)

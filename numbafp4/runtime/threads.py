@@ -1,4 +1,4 @@
-"""Running compiled loops on a pool of threads.
+"""Running compiled loops, and copies, on a pool of threads.
 
 Not Numba's `parallel=True`: its OpenMP layer kills a forked child, and its fallback aborts under
 concurrent callers.
@@ -6,20 +6,13 @@ concurrent callers.
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-from numbafp4.compat import cached_njit
-from numbafp4.runtime import cache
+from typing import TypeVar
 
 Task = TypeVar("Task")
-
-
-def compiled(function: Callable[..., Any], *specialisation: object) -> Any:
-    """A loop that releases the GIL and is cached on disk. `specialisation` is what its closure depends on."""
-    return cached_njit(function, f"{function.__module__}.{function.__name__}{specialisation}", cache)
 
 
 @functools.cache
@@ -37,7 +30,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_count() - 1, thread_name_prefix="numbafp4")
 
 
-def for_each(work: Callable[[Task], None], tasks: Iterable[Task]) -> None:
+def for_each(work: Callable[[Task], None], tasks: Iterable[Task], most_threads: int = sys.maxsize) -> None:
     """Run every task, with the caller's own thread taking part. No task outlives the call."""
     pending = list(tasks)[::-1]
     lock = threading.Lock()
@@ -54,7 +47,7 @@ def for_each(work: Callable[[Task], None], tasks: Iterable[Task]) -> None:
             with lock:
                 pending.clear()
 
-    helpers = [_pool().submit(drain) for _ in range(min(thread_count(), len(pending)) - 1)]
+    helpers = [_pool().submit(drain) for _ in range(min(thread_count(), len(pending), most_threads) - 1)]
     try:
         drain()
     finally:

@@ -1,0 +1,71 @@
+"""NumPy in and NumPy out on a GPU: the speed of the copies, and where the GPU overtakes the CPU."""
+
+import argparse
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import numbafp4 as nf
+from benchmarks.modular import milliseconds
+from benchmarks.report import print_row, write_json
+from numbafp4.runtime.threads import thread_count
+
+_BYTES = 1 << 30
+
+
+def measure_copies() -> dict[str, float]:
+    """Whole products that are nearly all input, or nearly all output, in GB/s."""
+    rng, rows, length = np.random.default_rng(0), _BYTES // 8192, 4096
+    narrow, wide = (
+        nf.prepare(nf.quantize(rng.random(shape), "mxfp4"), device="cuda")
+        for shape in ((8, length), (length, 8))
+    )
+    x, thin = (np.ones((rows, k), ml_dtypes.bfloat16) for k in (length, 8))
+    calls = {
+        "to the GPU": functools.partial(nf.linear, x, narrow),
+        "back, into a new array": functools.partial(nf.linear, thin, wide),
+        "back, with out=": functools.partial(nf.linear, thin, wide, out=x),
+    }
+    speeds = {name: _BYTES / milliseconds(call) / 1e6 for name, call in calls.items()}
+    for name, speed in speeds.items():
+        print_row(name, speed, "GB/s", widths=(24,))
+    return speeds
+
+
+def measure_products() -> Iterator[dict[str, Any]]:
+    """With the weights on the host too, in milliseconds."""
+    rng = np.random.default_rng(0)
+    print_row("N = K", "rows", "CPU", "GPU")
+    for size, rows in itertools.product((512, 2048, 8192), (1, 4, 16, 64, 256, 1024)):
+        q = nf.QuantizedArray(
+            "mxfp4",
+            rng.integers(0, 256, (size, size // 2), np.uint8),
+            np.full((size, size // 32), 120, np.uint8),
+        )
+        x = rng.standard_normal((rows, size), np.float32)
+        times = {
+            device: milliseconds(functools.partial(nf.linear, x, q, device=device), 4)
+            for device in ("cpu", "cuda")
+        }
+        print_row(size, rows, *times.values())
+        yield {"size": size, "rows": rows, "ms": times}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("results/host_arrays.json"))
+    options = parser.parse_args()
+    print(f"{thread_count()} threads")
+    write_json(
+        options.json,
+        {"threads": thread_count(), "copies": measure_copies(), "products": list(measure_products())},
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Large host arrays, which go to and from a GPU in pieces."""
+
+import numpy as np
+import pytest
+
+import numbafp4 as nf
+from tests.support import assert_exact_product, on_gpu, random_weights, small_integers
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2**20 - 1, 2**20, 5 * 2**20 + 3, 150 * 2**20 + 1])
+def test_every_byte_arrives_and_the_source_may_change_at_once(rng, size):
+    from numbafp4.runtime.devices import open_queue
+
+    source = rng.integers(0, 256, size + 1, np.uint8)[1:]
+    expected = source.copy()
+    for stream in (0, 2):
+        with open_queue(0, stream) as queue:
+            resident = queue.resident(source)
+            source[:] = 0
+            assert np.array_equal(queue.download(resident, source), expected)
+    assert np.array_equal(on_gpu(expected).copy_to_host(), expected)
+
+
+@pytest.mark.gpu
+def test_pinned_tensors_are_read_before_the_call_returns():
+    from numbafp4.runtime.devices import open_queue
+
+    torch = pytest.importorskip("torch")
+    pinned = torch.ones(1 << 24, dtype=torch.uint8).pin_memory().numpy()
+    with open_queue(0) as queue:
+        torch.cuda._sleep(10**8)
+        resident = queue.resident(pinned)
+        pinned[:] = 0
+        assert queue.download(resident, pinned).all()
+
+
+def test_a_product_takes_its_rows_a_run_at_a_time(cuda, monkeypatch, rng):
+    monkeypatch.setattr("numbafp4.kernels.gemm._RUN_BYTES", 1)
+    counts, q, bias = [1000, 0, 30, 1100], random_weights(rng, (4, 2, 4)), small_integers(rng, (4, 2))
+    x = small_integers(rng, (sum(counts), 4), ">f4")
+    assert_exact_product(nf.grouped_gemm(x, q, counts=counts, bias=bias, device=cuda), x, q, counts, bias)
+    assert_exact_product(nf.linear(x.reshape(2, -1, 4), q[3], device=cuda).reshape(-1, 2), x, q[3:], [len(x)])
