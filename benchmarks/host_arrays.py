@@ -11,11 +11,13 @@ import ml_dtypes
 import numpy as np
 
 import numbafp4 as nf
-from benchmarks.modular import milliseconds
+from benchmarks.modular import milliseconds, operands
 from benchmarks.report import print_row, write_json
 from numbafp4.runtime.threads import thread_count
 
 _BYTES = 1 << 30
+_MODULUS = 65521
+_DEVICES = ("cpu", "cuda")
 
 
 def measure_copies() -> dict[str, float]:
@@ -49,11 +51,19 @@ def measure_products() -> Iterator[dict[str, Any]]:
         )
         x = rng.standard_normal((rows, size), np.float32)
         times = {
-            device: milliseconds(functools.partial(nf.linear, x, q, device=device), 4)
-            for device in ("cpu", "cuda")
+            device: milliseconds(functools.partial(nf.linear, x, q, device=device), 4) for device in _DEVICES
         }
         print_row(size, rows, *times.values())
         yield {"size": size, "rows": rows, "ms": times}
+
+
+def measure_modular() -> Iterator[dict[str, Any]]:
+    print_row("modmatmul", "CPU", "GPU")
+    for size in (128, 256, 512, 1024):
+        multiply = functools.partial(nf.modmatmul, *operands(size, _MODULUS), _MODULUS)
+        times = {device: milliseconds(functools.partial(multiply, device=device), 4) for device in _DEVICES}
+        print_row(size, *times.values())
+        yield {"size": size, "ms": times}
 
 
 def main() -> None:
@@ -61,10 +71,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("results/host_arrays.json"))
     options = parser.parse_args()
     print(f"{thread_count()} threads")
-    write_json(
-        options.json,
-        {"threads": thread_count(), "copies": measure_copies(), "products": list(measure_products())},
-    )
+    record = {"threads": thread_count(), "copies": measure_copies(), "products": list(measure_products())}
+    write_json(options.json, record | {"modular": list(measure_modular())})
 
 
 if __name__ == "__main__":

@@ -10,12 +10,13 @@ from numbafp4.compat import SIMULATED
 from numbafp4.cpu import modular as cpu
 from numbafp4.ops.backends import kernels
 from numbafp4.ops.checks import check_modulus, integers, residue_dtype
+from numbafp4.ops.placement import GPU_MULTIPLIES
 from numbafp4.runtime.site import Site, on_two_devices
 from numbafp4.runtime.views import DeviceArray, is_contiguous
 from numbafp4.schemes import METHODS, Shape
 
-# Host operands go to a GPU when each entry is used enough to repay its copy, and the product the trip.
-_GPU_SIDE, _GPU_MULTIPLIES = 32, 1 << 28
+# Host operands go to a GPU when each entry is used enough to repay its copy.
+_GPU_SIDE = 32
 
 
 def modmatmul(
@@ -54,7 +55,7 @@ def modmatmul(
     stack, shape, result_shape = _shapes(left.view.shape, right.view.shape)
     if device is None and left.device is not None and right.device is None:
         raise on_two_devices(left, right)
-    is_large = min(shape) >= _GPU_SIDE and math.prod(shape) >= _GPU_MULTIPLIES and not SIMULATED
+    is_large = min(shape) >= _GPU_SIDE and math.prod(shape) >= GPU_MULTIPLIES and not SIMULATED
     with Site([left, right], device, stream, worth_a_gpu=is_large) as site:
         result = site.result(result_shape, dtype, out)
         if not math.prod((*stack, *shape)):

@@ -10,10 +10,8 @@ from numbafp4.ops.checks import float_dtype
 from numbafp4.ops.weights import SIZE_LIMIT, Projection
 from numbafp4.runtime.site import Operand, Site, on_two_devices
 
-# Host operands go to a GPU when each weight is used often enough to repay copying it there, and the
-# whole product is large enough to repay the trip.
-_GPU_ROWS_PER_EXPERT = 32
-_GPU_MULTIPLIES = 1 << 32
+# Host operands go to a GPU from this size, where it saves milliseconds although their copies count.
+GPU_MULTIPLIES = 1 << 26
 
 _RESULT_DTYPES = {BFLOAT16: BFLOAT16, FLOAT16: FLOAT16, FLOAT16.newbyteorder(): FLOAT16}
 
@@ -39,5 +37,6 @@ def product_site(
         if operand.device not in (None, home.device):
             raise on_two_devices(home, operand)
     experts, n, k = layers[0].blocking.shape
-    is_large = rows >= _GPU_ROWS_PER_EXPERT * experts and rows * n * k >= _GPU_MULTIPLIES and not SIMULATED
+    # Every expert would be copied, while the CPU reads only those with rows.
+    is_large = rows >= experts and rows * n * k >= GPU_MULTIPLIES and not SIMULATED
     return Site([*x, *weights, *routing], device, stream, worth_a_gpu=is_large)

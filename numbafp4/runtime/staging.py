@@ -15,7 +15,7 @@ from numbafp4.runtime.threads import for_each
 
 # Below this, threads cost more than they save.
 LEAST_BYTES = 1 << 20
-_BUFFER_BYTES, _BUFFERS, _THREADS = 4 << 20, 24, 12
+_BUFFER_BYTES, _BUFFERS, _THREADS, _PAGE_BYTES = 4 << 20, 24, 12, 4096
 
 
 class _Buffer(NamedTuple):
@@ -55,10 +55,9 @@ def download(context: driver.Context, target: int, source: int, size: int, strea
 def _in_pieces(
     context: driver.Context, move: Callable[[_Buffer, int, int], None], size: int, stream: int
 ) -> None:
-    buffers, step = (
-        _buffers(context),
-        min(max(size // _THREADS // 4096 * 4096, LEAST_BYTES // 2), _BUFFER_BYTES),
-    )
+    # Equal pieces, and as many for each thread, so that none finishes long after the others.
+    count = -(-size // (_THREADS * _BUFFER_BYTES)) * _THREADS
+    buffers, step = _buffers(context), max(-(-size // (count * _PAGE_BYTES)) * _PAGE_BYTES, LEAST_BYTES // 2)
 
     def piece(offset: int) -> None:
         displaced, buffer = context.enter(), buffers.get()

@@ -109,7 +109,7 @@ VARIANTS = [
 
 HOPPER_TILES = hopper_tile.TILES + hopper_tile.PROMOTING_TILES
 # The tile on which each variant is assembled by default: every tile, and the tightest for registers.
-COVERING = (6, 0, 1, 2, 3, 4, 6, 7, 7, 7, 5, 2, 0, 6, 6, 4)
+COVERING = (8, 0, 1, 2, 4, 5, 7, 9, 9, 9, 6, 3, 0, 8, 8, 5)
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,7 @@ def test_aligned_bfloat16_takes_one_launch_and_no_copy(rng, monkeypatch):
     x, offsets = tensor(small_integers(rng, (8, 64)), "cuda"), tensor(np.cumsum([0, *COUNTS]), "cuda")
     launches = []
     monkeypatch.setattr(HardwareQueue, "launch", lambda queue, kernel, *_: launches.append(kernel.name))
-    for name in ("synchronize", "temporary", "_copy", "zero"):
+    for name in ("synchronize", "temporary", "_upload", "_download", "fill"):
         monkeypatch.setattr(HardwareQueue, name, None)
     nf.grouped_gemm(x, w, offsets=offsets, bias=x[0, :1].expand(70).contiguous())
     assert [name[:11] for name in launches] == ["hopper gemm"]

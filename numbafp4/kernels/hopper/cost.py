@@ -2,23 +2,24 @@
 
 import functools
 import math
+import statistics
 
 from numbafp4.kernels.hopper.tile import PROMOTING_TILES, TILES, HopperTile, fitted
-from numbafp4.kernels.tensor.schedule import busy_experts, expected_bands
+from numbafp4.kernels.tensor.schedule import Bands, busy_experts, expected_bands
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
 
 # Cycles, fitted to an H100. A warpgroup's line has a latency, and takes issue slots from its neighbours.
-_LATENCY = 265
-_LATENCY_PER_TOKEN = 2.0
-_ISSUE = 75
-_TENSOR_PER_TOKEN = 2.1
-_JUMP = 15
-_STAGE = 40
-_TILE = 500
-_TEAMWORK = 260
+_LATENCY = 297
+_LATENCY_PER_TOKEN = 1.3
+_ISSUE = 115
+_TENSOR_PER_TOKEN = 2.02
+_JUMP = 12
+_STAGE = 21
+_TILE = 1300
+_TEAMWORK = 75
 # Bytes a cycle: into one multiprocessor, and from memory to all of them.
-_COPY_RATE = 47
-_MEMORY_RATE = 1800
+_COPY_RATE = 48
+_MEMORY_RATE = 1870
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,7 +33,17 @@ def choose_tile(
 def cycles(
     tile: HopperTile, variant: Variant, rows: int, experts: int, strips: int, lines: int, multiprocessors: int
 ) -> float:
-    bands = expected_bands(rows, experts, tile.tokens)
+    """The mean for an even router and an uneven one."""
+    weights = busy_experts(rows, experts) * strips * lines * tile.line_bytes
+    memory = (weights + rows * LINE_BYTES * (strips + lines)) / _MEMORY_RATE
+    guesses = (expected_bands(rows, experts, tile.tokens, is_even) for is_even in (False, True))
+    compute = (_compute_cycles(tile, variant, bands, strips, lines, multiprocessors) for bands in guesses)
+    return statistics.fmean((each**4 + memory**4) ** 0.25 for each in compute)  # they overlap, imperfectly
+
+
+def _compute_cycles(
+    tile: HopperTile, variant: Variant, bands: Bands, strips: int, lines: int, multiprocessors: int
+) -> float:
     total = sum(count for count, _ in bands)
 
     def tile_cycles(own_strips: int) -> float:
@@ -41,10 +52,7 @@ def cycles(
 
     waves, rest = divmod(round(total) * math.ceil(strips / tile.strips), multiprocessors)
     tail = min(math.ceil(1.05 * rest * tile.strips / multiprocessors), tile.strips)
-    compute = waves * tile_cycles(tile.strips) + (tile_cycles(tail) if rest else 0)
-    weights = busy_experts(rows, experts) * strips * lines * tile.line_bytes
-    memory = (weights + rows * LINE_BYTES * (strips + lines)) / _MEMORY_RATE
-    return (compute**4 + memory**4) ** 0.25  # the two overlap, though not perfectly
+    return waves * tile_cycles(tile.strips) + (tile_cycles(tail) if rest else 0)
 
 
 def _line_cycles(tile: HopperTile, variant: Variant, rows: float, strips: int) -> float:

@@ -78,9 +78,11 @@ TILES = (
     HopperTile(strips=1, tokens=16, step=16, box=16, depth=4, stages=6, teams=4),
     HopperTile(strips=2, tokens=16, step=16, box=16, depth=3, stages=6, teams=3),
     HopperTile(strips=3, tokens=16, step=16, box=16, depth=3, stages=4),
+    HopperTile(strips=4, tokens=32, step=8, box=16, depth=2, stages=6),
     HopperTile(strips=1, tokens=64, step=16, box=32, depth=4, stages=5, teams=2),
     HopperTile(strips=2, tokens=96, step=8, box=32, depth=2, stages=5, teams=2),
     HopperTile(strips=3, tokens=96, step=8, box=16, depth=3, stages=4),
+    HopperTile(strips=4, tokens=96, step=8, box=16, depth=2, stages=5),
     HopperTile(strips=3, tokens=192, step=8, box=48, depth=1, stages=7),
 )
 # For sums that are promoted, and so take twice the registers.

@@ -19,6 +19,8 @@ _BLOCK_ITEMS = 1 << 29
 
 # An H100's microseconds: for a launch, a byte of memory, a digit's multiply, and a line of one tile.
 _LAUNCH, _BYTE, _MULTIPLY, _LINE = 2.5, 1 / 2e6, 1 / 7e8, 0.1
+# For the arithmetic that takes an entry to or from residues.
+_RESIDUE = 1 / 4e5
 # And for a plain multiply among many, and one that waits for the last. Wide moduli take twice as long.
 _PLAIN_MULTIPLY, _PLAIN_LATENCY = 1 / 7e5, 0.15
 
@@ -34,9 +36,11 @@ def fastest_method(shape: Shape, modulus: int) -> str:
             return _LAUNCH + shape.k * max(among_many, _PLAIN_LATENCY)
         scheme = scheme_for(modulus, ALPHABETS[method], shape.k)
         sum_bytes = scheme.digits * (4 if scheme.shifts > 1 else 1)
-        traffic = 2 * (scheme.digits * m * k + scheme.products * k * n + sum_bytes * m * n)
+        # Sums are written while the product runs, so only reading them counts.
+        traffic = 2 * (scheme.digits * m * k + scheme.products * k * n) + sum_bytes * m * n
+        converting = scheme.is_crt * (m * k + k * n + m * n) * _RESIDUE
         multiplying = max(scheme.products * m * n * k * _MULTIPLY, scheme.shifts * k / 128 * _LINE)
-        return (4 + scheme.is_crt) * _LAUNCH + traffic * _BYTE + multiplying
+        return (4 + scheme.is_crt) * _LAUNCH + traffic * _BYTE + converting + multiplying
 
     return min(("base256", "crt", "simt"), key=microseconds)
 

@@ -31,8 +31,11 @@ _load_int64, _load_int32, _load_int16, _load_int8, _load_uint32, _load_uint16, _
 )
 _NO_BAND = (np.int32(0),) * 4
 _PANEL_BANDS, _PANEL_ROWS, _PANEL_LINE_BYTES = 8, 1024, 512 << 10
-# Routers are never even. These are experts' sizes as multiples of the mean, with their shares.
+# Experts' sizes under an uneven router, as multiples of the mean, with their shares.
 _SIZES = ((0.5, 0.3), (0.9, 0.4), (1.3, 0.2), (2.3, 0.1))
+
+# How many there are of each height.
+Bands = list[tuple[float, float]]
 
 
 class Work(NamedTuple):
@@ -88,15 +91,16 @@ def busy_experts(rows: int, experts: int) -> float:
     return min(rows, 1.05 * experts * (1 - (1 - 1 / experts) ** rows), experts)
 
 
-def expected_bands(rows: int, experts: int, tokens: int) -> list[tuple[float, float]]:
-    """The host never sees the counts, so this is its guess: how many bands there are of each height."""
+def expected_bands(rows: int, experts: int, tokens: int, is_even: bool = False) -> Bands:
+    """The host never sees the counts, so this is its guess. Even routing differs only by chance."""
     busy = busy_experts(rows, experts)
-    sizes = (
-        [(max(rows / busy * size, 1), busy * share) for size, share in _SIZES]
-        if experts > 1
-        else [(rows, 1.0)]
-    )
-    return [(count * math.ceil(size / tokens), size / math.ceil(size / tokens)) for size, count in sizes]
+    mean, chance = rows / busy, math.sqrt(busy / rows)
+    multiples = ((1 - chance, 0.25), (1, 0.5), (1 + chance, 0.25)) if is_even else _SIZES
+    sizes = [(max(mean * multiple, 1), busy * share) for multiple, share in multiples]
+    return [
+        (count * math.ceil(size / tokens), size / math.ceil(size / tokens))
+        for size, count in (sizes if experts > 1 else [(rows, 1.0)])
+    ]
 
 
 def item_code(dtype: np.dtype) -> int:
