@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numbafp4.formats import E2M1, E8M0
-from numbafp4.kernels.hopper import cost
+from numbafp4.kernels.hopper import cost, producer
 from numbafp4.kernels.hopper.tile import PROMOTING_TILES, TILES
 from numbafp4.kernels.slabs import Codes
 from numbafp4.kernels.tensor import schedule
@@ -64,6 +64,20 @@ def test_a_panel_is_walked_down_its_bands():
     tiles = scheduled(TILES[0], np.array([5 * 16]), True, rows=80, strips=2, blocks=1, panel=2)
     order = [(work.row // 16, work.strip) for work in tiles]
     assert order == [(0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (3, 0), (2, 1), (3, 1), (4, 0), (4, 1)]
+
+
+def test_only_weights_that_one_band_reads_are_marked():
+    tiles = scheduled(TILES[0], np.array([16, 17, 1]), True, rows=34, strips=1, blocks=1)
+    assert [(work.expert, work.only_band) for work in tiles] == [(0, 1), (1, 0), (1, 0), (2, 1)]
+
+
+@pytest.mark.parametrize("strips", [1, 2, 3, 4])
+def test_a_pair_of_blocks_shares_out_its_strips(strips):
+    work = schedule.Work(expert=0, row=0, rows=8, strip=5, strips=strips, only_band=1)
+    halves = [Block(index, 4, 32, 0, []).run(lambda: producer.own_half(work))[0] for index in (2, 3)]
+    covered = [strip for half in halves for strip in range(half.strip, half.strip + half.strips)]
+    assert covered == list(range(5, 5 + strips))
+    assert 0 <= halves[0].strips - halves[1].strips <= 1
 
 
 @settings(max_examples=25)

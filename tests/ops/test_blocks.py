@@ -53,6 +53,17 @@ def test_every_format_and_recipe(device, rng, format, recipe):
     check(extremes(rng)[:, :, ::4] if SIMULATED else extremes(rng), format, device, recipe=recipe)
 
 
+@pytest.mark.parametrize("recipe", [recipe for format, recipe in RECIPES if format == "nvfp4"])
+def test_scales_on_the_edge_of_a_rounding(fast_device, rng, recipe):
+    """Only these tell one order of float32 operations from another."""
+    steps = reference.decode(np.arange(0x7F, dtype=np.uint8), "e4m3")
+    edges = np.concatenate([steps[1:], (steps[1:] + steps[:-1]) / 2]) / steps[-1]
+    maxima = (rng.uniform(1, 2, (8, 1, 1)) * edges[:, None]).astype(np.float32)
+    neighbours = (maxima.view(np.int32) + np.int32([-1, 0, 1])).view(np.float32)
+    x = np.repeat(neighbours, 16, axis=-1) * np.tile(np.linspace(1, 0, 16, dtype=np.float32), 3)
+    check(x, "nvfp4", fast_device, recipe=recipe)
+
+
 @pytest.mark.parametrize("format", BLOCK_FORMATS)
 @pytest.mark.parametrize("rounding", ROUNDINGS[1:])
 def test_every_rounding(device, rng, format, rounding):

@@ -41,7 +41,7 @@ def producer(tile: HopperTile, variant: Variant) -> Callable[[Any, Int, Int, Int
             work = locate(problem.groups, problem.strips, plan, index, problem.panel)
             if work.rows <= 0:
                 break
-            work, index = _own_half(work) if blocks > 1 else work, i32(index + takers)
+            work, index = own_half(work) if blocks > 1 else work, i32(index + takers)
             if has_feeders and warp:
                 position = feed_tile(problem, work, warp, lane, position)
             else:
@@ -65,7 +65,7 @@ def producer(tile: HopperTile, variant: Variant) -> Callable[[Any, Int, Int, Int
 
 
 @inline
-def _own_half(work: Any) -> Work:
+def own_half(work: Any) -> Work:
     """Of a pair's strips. The second block may get none."""
     is_second, first_half = block_index() & 1, (work.strips + 1) >> 1
     strip, strips = i32(work.strip + is_second * first_half), i32((work.strips + 1 - is_second) >> 1)
