@@ -19,6 +19,9 @@ MODELS = {
     "gpt-oss": [Layer(experts, n, 2880, 4) for experts in (32, 128) for n in (5760, 2880)],
     "qwen3": [Layer(128, 1536, 2048, 8), Layer(128, 2048, 768, 8)],
     "mixtral": [Layer(8, 28672, 4096, 2), Layer(8, 4096, 14336, 2)],
+    "deepseek-v3": [Layer(256, 4096, 7168, 8), Layer(256, 7168, 2048, 8)],
+    "llama4-scout": [Layer(16, 16384, 5120, 1), Layer(16, 5120, 8192, 1)],
+    "olmoe": [Layer(64, 2048, 2048, 8), Layer(64, 2048, 1024, 8)],
 }
 
 
