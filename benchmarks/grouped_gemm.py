@@ -54,13 +54,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="gpt-oss")
     parser.add_argument("--routing", choices=ROUTINGS, nargs="+", default=ROUTINGS)
+    parser.add_argument(
+        "--packed-only", action="store_true", help="skip _grouped_mm, whose decoded weights may not fit"
+    )
     parser.add_argument("--json", type=Path, default=Path("results/grouped_gemm.json"))
     options = parser.parse_args()
 
     torch.manual_seed(0)
     print_row("routing", "E", "N", "K", "T", *CONTENDERS, "speed-up", widths=_WIDTHS, width=14)
     cases: list[dict[str, Any]] = []
-    missing: dict[str, str] = {}
+    missing = {"_grouped_mm": "--packed-only"} if options.packed_only else {}
     for layer in MODELS[options.model]:
         cases += measure_layer(layer, options.routing, missing)
         torch.cuda.empty_cache()

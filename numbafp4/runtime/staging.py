@@ -14,7 +14,7 @@ from numbafp4.runtime import driver
 from numbafp4.runtime.threads import for_each
 
 # Below this, threads cost more than they save.
-LEAST_BYTES = 1 << 20
+LEAST_BYTES = 8 << 20
 _BUFFER_BYTES, _BUFFERS, _THREADS, _PAGE_BYTES = 4 << 20, 24, 12, 4096
 
 
@@ -56,8 +56,9 @@ def _in_pieces(
     context: driver.Context, move: Callable[[_Buffer, int, int], None], size: int, stream: int
 ) -> None:
     # Equal pieces, and as many for each thread, so that none finishes long after the others.
-    count = -(-size // (_THREADS * _BUFFER_BYTES)) * _THREADS
-    buffers, step = _buffers(context), max(-(-size // (count * _PAGE_BYTES)) * _PAGE_BYTES, LEAST_BYTES // 2)
+    threads = min(-(-size // _BUFFER_BYTES), _THREADS)
+    count = -(-size // (threads * _BUFFER_BYTES)) * threads
+    buffers, step = _buffers(context), -(-size // (count * _PAGE_BYTES)) * _PAGE_BYTES
 
     def piece(offset: int) -> None:
         displaced, buffer = context.enter(), buffers.get()
@@ -69,4 +70,4 @@ def _in_pieces(
             if displaced:
                 context.leave()
 
-    for_each(piece, range(0, size, step), 1 if stream == driver.PER_THREAD_STREAM else _THREADS)
+    for_each(piece, range(0, size, step), 1 if stream == driver.PER_THREAD_STREAM else threads)

@@ -84,12 +84,11 @@ def test_an_accumulator_that_loses_bits_raises(monkeypatch):
     assert "a='s8'" in on_models("sm_120a", [[1]], [[1]], 13, method="base13")[0]
 
 
-def test_auto_takes_the_fewest_products_unless_the_product_is_tiny():
-    assert [fastest_method(schemes.Shape(4096, 4096, 4096), p) for p in (13, 65521, 2**31 - 1)] == [
-        "base256",
-        "base256",
-        "crt",
-    ]
+def test_auto_takes_the_method_that_an_h100_ran_fastest():
+    moduli = (13, 257, 65521, 2013265921, 2**61 - 1)
+    for size, bases in ((256, 5), (1024, 4), (4096, 3)):
+        methods = [fastest_method(schemes.Shape(size, size, size), p) for p in moduli]
+        assert methods == ["base256"] * bases + ["crt"] * (len(moduli) - bases)
     assert fastest_method(schemes.Shape(8, 8, 8), 2**61 - 1) == "simt"
 
 

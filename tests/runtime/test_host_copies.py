@@ -1,5 +1,7 @@
 """Large host arrays, which go to and from a GPU in pieces."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from tests.support import assert_exact_product, on_gpu, random_weights, small_in
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [2**20 - 1, 2**20, 5 * 2**20 + 3, 150 * 2**20 + 1])
+@pytest.mark.parametrize("size", [2**23 - 1, 2**23, 21 * 2**20 + 3, 150 * 2**20 + 1])
 def test_every_byte_arrives_and_the_source_may_change_at_once(rng, size):
     from numbafp4.runtime.devices import open_queue
 
@@ -20,6 +22,19 @@ def test_every_byte_arrives_and_the_source_may_change_at_once(rng, size):
             source[:] = 0
             assert np.array_equal(queue.download(resident, source), expected)
     assert np.array_equal(on_gpu(expected).copy_to_host(), expected)
+
+
+@pytest.mark.gpu
+def test_threads_on_their_own_streams_share_the_buffers():
+    from numbafp4.runtime.devices import open_queue
+
+    def round_trip(seed):
+        source = np.random.default_rng(seed).integers(0, 256, 30 * 2**20 + seed, np.uint8)
+        with open_queue(0) as shared, shared.aside() as queue:
+            return np.array_equal(queue.download(queue.resident(source)), source)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(round_trip, range(24)))
 
 
 @pytest.mark.gpu

@@ -17,10 +17,10 @@ from numbafp4.schemes import ALPHABETS, Shape, block_for, scheme_for, spans
 
 _BLOCK_ITEMS = 1 << 29
 
-# An H100's microseconds: for a launch, a byte of memory, a digit's multiply, and a line of one tile.
-_LAUNCH, _BYTE, _MULTIPLY, _LINE = 2.5, 1 / 2e6, 1 / 7e8, 0.1
-# For the arithmetic that takes an entry to or from residues.
-_RESIDUE = 1 / 4e5
+# An H100's microseconds: for a launch, a digit's multiply, and a line of one tile.
+_LAUNCH, _MULTIPLY, _LINE = 3.3, 1.09e-9, 0.143
+# For a digit of an operand, one of the result, an entry that is taken to residues, and a residue joined.
+_DIGIT_IN, _DIGIT_OUT, _TO_RESIDUES, _RESIDUE_OUT = 0.89e-6, 3.56e-6, 2.29e-6, 2.43e-6
 # And for a plain multiply among many, and one that waits for the last. Wide moduli take twice as long.
 _PLAIN_MULTIPLY, _PLAIN_LATENCY = 1 / 7e5, 0.15
 
@@ -35,12 +35,13 @@ def fastest_method(shape: Shape, modulus: int) -> str:
             among_many = shape.m * shape.n * _PLAIN_MULTIPLY * (1 + (modulus >= 1 << 32))
             return _LAUNCH + shape.k * max(among_many, _PLAIN_LATENCY)
         scheme = scheme_for(modulus, ALPHABETS[method], shape.k)
-        sum_bytes = scheme.digits * (4 if scheme.shifts > 1 else 1)
-        # Sums are written while the product runs, so only reading them counts.
-        traffic = 2 * (scheme.digits * m * k + scheme.products * k * n) + sum_bytes * m * n
-        converting = scheme.is_crt * (m * k + k * n + m * n) * _RESIDUE
+        splitting = (scheme.digits * m + scheme.products * n) * k * _DIGIT_IN
+        splitting += scheme.is_crt * (m + n) * k * _TO_RESIDUES
         multiplying = max(scheme.products * m * n * k * _MULTIPLY, scheme.shifts * k / 128 * _LINE)
-        return (4 + scheme.is_crt) * _LAUNCH + traffic * _BYTE + converting + multiplying
+        joining = (
+            scheme.digits * m * n * (_RESIDUE_OUT if scheme.is_crt else _DIGIT_OUT * (scheme.digits > 1))
+        )
+        return (4 + scheme.is_crt) * _LAUNCH + splitting + multiplying + joining
 
     return min(("base256", "crt", "simt"), key=microseconds)
 
