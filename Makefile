@@ -6,7 +6,7 @@ JOBS ?= auto
 CUDA ?= $(if $(filter Linux,$(shell uname -s)),cu12)
 
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -q -n $(JOBS)
+PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 comma := ,
 extras = $(if $(CUDA),$(CUDA)$(comma))$(1)
 
@@ -26,7 +26,7 @@ test-exhaustive: $(VENV)/.test
 
 # PyTorch can be installed only beside CUDA 13, so it gets an environment of its own.
 test-libraries: .venv-libraries/.libraries
-	.venv-libraries/bin/pytest -q -n $(JOBS) tests/stacks tests/runtime/test_libraries.py tests/kernels/test_assembly.py
+	.venv-libraries/bin/pytest -q -n $(JOBS) --dist worksteal tests/stacks tests/runtime/test_libraries.py tests/kernels/test_assembly.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -11,7 +11,10 @@ def selftest(*options):
     return result.exit_code, " ".join(result.output.split())
 
 
-def test_every_path_passes(fast_device):
+def test_every_path_passes(fast_device, monkeypatch):
+    if fast_device == "cpu":  # the reference takes most of the time
+        for name, size in {"ROWS": 48, "CHANNELS": 128, "DEPTH": 256}.items():
+            monkeypatch.setattr(f"numbafp4.cli.trials.{name}", size)
     code, report = selftest("--device", fast_device)
     assert code == 0, report
     assert report.endswith("passed, 0 failed")

@@ -87,6 +87,11 @@ def in_turn(cases):
     ]
 
 
+def usually(*chosen):
+    """Every architecture, of which only these run by default."""
+    return [pytest.param(name, marks=() if name in chosen else exhaustive) for name in ARCHITECTURES]
+
+
 def codes_of(name, block=None):
     format = nf.get_format(name)
     return layout_of(Blocking(format, (1, 64, 1024), block or format.block, False)).codes
@@ -200,19 +205,7 @@ def test_an_instruction_is_refused_where_it_does_not_exist():
         toolchain.compile_kernel(fast_elements.encode_kernel(FLOAT32, encoding), "sm_120a")
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    [
-        "sm_75",
-        "sm_90a",
-        "sm_121a",
-        *[
-            pytest.param(name, marks=exhaustive)
-            for name in ARCHITECTURES
-            if name not in ("sm_90a", "sm_121a")
-        ],
-    ],
-)
+@pytest.mark.parametrize("architecture", ["sm_75", *usually("sm_121a")])
 def test_the_portable_kernels_hold_no_inline_ptx(architecture):
     for kernel in (
         gemm.gemm_kernel(gemm.TILES[0], codes_of("mxfp4"), BFLOAT16, INT64, BFLOAT16),
@@ -250,7 +243,7 @@ def test_the_portable_kernels_hold_no_inline_ptx(architecture):
         assert " needs sm_" not in assembled(kernel, architecture)[0]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", usually("sm_90a", "sm_100a", "sm_103a", "sm_120a"))
 def test_each_kernel_that_rounds_uses_cvt_rs_where_it_exists(architecture):
     mode, source = "stochastic_fast", fast_quantize.Source(BFLOAT16, False, False, 16, 16)
     portable = rounder(E2M1, mode, architecture)
@@ -263,7 +256,7 @@ def test_each_kernel_that_rounds_uses_cvt_rs_where_it_exists(architecture):
         check_converts(kernel, architecture, E2M1, mode)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", usually("sm_80", "sm_86", "sm_89", "sm_121a"))
 def test_the_other_streaming_kernels(architecture):
     fp8 = nf.get_format("fp8")
     assembled(fast_quantize.survey_kernel(fast_quantize.Source(FLOAT16, True, True, 128, 128)), architecture)
