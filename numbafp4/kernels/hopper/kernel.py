@@ -40,7 +40,9 @@ def _register_handover(tile: HopperTile, variant: Variant) -> tuple[Callable[[],
     """For the producer and for the consumers, where sums outgrow an even share of the registers."""
     if registers_needed(tile, variant) <= tile.even_registers:
         return _keep_registers, _keep_registers
-    shed = asynchronous.set_registers("dec", PRODUCER_REGISTERS)
+    # Feeding factors takes more, so that producer keeps what rounding leaves over.
+    rest = tile.even_registers * (tile.consumers + 1) - tile.consumer_registers * tile.consumers
+    shed = asynchronous.set_registers("dec", rest if variant.promotes_by_token else PRODUCER_REGISTERS)
     return shed, asynchronous.set_registers("inc", tile.consumer_registers)
 
 
