@@ -31,6 +31,8 @@ _WEIGHT_FILES = (
     ".onnx",
     ".ot",
 )
+# Of a tokenizer's files, transformers keeps only these in a subfolder.
+_NAMED_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class Style(NamedTuple):
@@ -110,7 +112,7 @@ class Export:
         """`advance` is told the bytes of each tensor that has been read."""
         extras = [
             f
-            for f in sorted(self.folder.iterdir())
+            for f in sorted([*self.folder.iterdir(), *self.folder.glob(_NAMED_CHAT_TEMPLATES)])
             if f.is_file()
             and not f.name.startswith(".")
             and not f.name.endswith(_WEIGHT_FILES)
@@ -130,7 +132,9 @@ class Export:
             )
         with whole_folder(out, overwrite) as folder:
             for extra in extras:
-                shutil.copyfile(extra, folder / extra.name)
+                copy = folder / extra.relative_to(self.folder)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(extra, copy)
             config = self.config | {"quantization_config": self._settings()}
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             with whole_file(folder / "model.safetensors") as file:

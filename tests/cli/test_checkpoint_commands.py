@@ -107,6 +107,13 @@ def test_quantize(model, format, recipe):
     ]
 
 
+def test_quantize_keeps_named_chat_templates(model):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    run("quantize", model, out := model.parent / "out")
+    assert (out / "additional_chat_templates/tool_use.jinja").read_text() == "{{ tools }}"
+
+
 def test_ignore_and_overwrite(model):
     run("quantize", model, out := model.parent / "out")
     with pytest.raises(FileExistsError, match="--overwrite"):
