@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from numbafp4.runtime import driver, staging, toolchain
 from numbafp4.runtime.kernel import Kernel
 from numbafp4.runtime.queue import GPU, Launch, Queue
 from numbafp4.runtime.views import DeviceArray
+
+_loading = threading.Lock()
 
 
 @functools.cache
@@ -24,6 +27,12 @@ def open_gpu(ordinal: int) -> tuple[GPU, driver.Context]:
 
 @functools.cache
 def _launcher(gpu: GPU, kernel: Kernel) -> driver.Launcher:
+    with _loading:  # threads that need a kernel at the same moment compile it once
+        return _load(gpu, kernel)
+
+
+@functools.cache
+def _load(gpu: GPU, kernel: Kernel) -> driver.Launcher:
     cubin = toolchain.build(kernel, gpu.architecture)
     return driver.Launcher(driver.load_function(cubin, toolchain.ENTRY, kernel.shared_bytes), kernel)
 

@@ -3,8 +3,10 @@
 import gc
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,6 +69,20 @@ def test_eight_threads_give_the_bytes_of_one(device, is_resident):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(run, range(8)))
     assert results == [[work(seed, device, None, is_resident)] * 3 for seed in range(8)]
+
+
+@pytest.mark.toolchain
+def test_threads_that_need_one_kernel_build_it_once():
+    from numbafp4.runtime import hardware
+
+    gpu, kernel = mock.Mock(), mock.Mock()
+    with (
+        mock.patch.object(hardware.toolchain, "build", side_effect=lambda *_: time.sleep(0.1)) as build,
+        mock.patch.multiple(hardware.driver, load_function=mock.DEFAULT, Launcher=mock.DEFAULT),
+        ThreadPoolExecutor(8) as pool,
+    ):
+        list(pool.map(lambda _: hardware._launcher(gpu, kernel), range(8)))
+    assert build.call_count == 1
 
 
 WORKERS = """
