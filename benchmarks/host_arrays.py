@@ -21,17 +21,19 @@ _DEVICES = ("cpu", "cuda")
 
 
 def measure_copies() -> dict[str, float]:
-    """Whole products that are nearly all input, or nearly all output, in GB/s."""
+    """Whole products that are nearly all input, nearly all output, or half of each, in GB/s each way."""
     rng, rows, length = np.random.default_rng(0), _BYTES // 8192, 4096
-    narrow, wide = (
+    narrow, wide, square = (
         nf.prepare(nf.quantize(rng.random(shape), "mxfp4"), device="cuda")
-        for shape in ((8, length), (length, 8))
+        for shape in ((8, length), (length, 8), (length, length))
     )
     x, thin = (np.ones((rows, k), ml_dtypes.bfloat16) for k in (length, 8))
     calls = {
         "to the GPU": functools.partial(nf.linear, x, narrow),
         "back, into a new array": functools.partial(nf.linear, thin, wide),
         "back, with out=": functools.partial(nf.linear, thin, wide, out=x),
+        "both, into a new array": functools.partial(nf.linear, x, square),
+        "both, with out=": functools.partial(nf.linear, x, square, out=np.ones_like(x)),
     }
     speeds = {name: _BYTES / milliseconds(call) / 1e6 for name, call in calls.items()}
     for name, speed in speeds.items():

@@ -28,7 +28,8 @@ from numbafp4.runtime.views import DeviceArray, View
 
 Tile = HopperTile | MmaTile | PortableTile
 
-_RUN_BYTES = 64 << 20
+# Each run of a host `x` starts the copying threads again, which can take over a millisecond.
+_RUN_BYTES = 128 << 20
 _FAMILIES = {HopperTile: hopper, MmaTile: mma, PortableTile: portable}
 _forced: ContextVar[tuple[Any, Tile | None]] = ContextVar("forced_kernel", default=(None, None))
 
@@ -112,11 +113,12 @@ def multiply_from_host(
     compute_dtype: np.dtype,
 ) -> None:
     """A large `x` goes up a run of rows at a time, and each is copied while the last is multiplied."""
-    if x.nbytes < 2 * _RUN_BYTES or not x.flags.c_contiguous:
+    run_count = -(-x.nbytes // _RUN_BYTES)
+    if run_count < 2 or not x.flags.c_contiguous:
         multiply(queue, queue.resident(x), weights, offsets, out, compute_dtype)
         return
     x = x.reshape(-1, x.shape[-1])
-    out, step = out.reinterpret((len(x), out.shape[-1])), max(_RUN_BYTES // x[0].nbytes // 256, 4) * 256
+    out, step = out.reinterpret((len(x), out.shape[-1])), max(-(-len(x) // (run_count * 256)), 4) * 256
     weights = Weights(
         weights.blocking,
         _slabs(queue, weights),
