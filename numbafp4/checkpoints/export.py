@@ -11,9 +11,10 @@ import numpy as np
 
 from numbafp4.checkpoints import folders, selection
 from numbafp4.checkpoints.config import Config, quantisation_of
-from numbafp4.checkpoints.container import DTYPES, Slot, Tensor, Writer
+from numbafp4.checkpoints.container import DTYPES, Tensor
 from numbafp4.checkpoints.files import read_object, whole_file, whole_folder
 from numbafp4.checkpoints.weights import entries_of
+from numbafp4.checkpoints.writer import Slot, Writer
 from numbafp4.cpu.pieces import pieces
 from numbafp4.formats import BlockFormat, block_format
 from numbafp4.ops.blocks import quantize

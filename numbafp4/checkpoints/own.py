@@ -11,9 +11,10 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from numbafp4.checkpoints.container import DTYPES, METADATA, File, Slot, Writer
+from numbafp4.checkpoints.container import DTYPES, METADATA, File
 from numbafp4.checkpoints.entries import Entry
 from numbafp4.checkpoints.files import parse_object, whole_file
+from numbafp4.checkpoints.writer import Slot, Writer
 from numbafp4.quantized import QuantizedArray
 from numbafp4.runtime.site import Operand, to_host
 

@@ -8,6 +8,7 @@ import typer
 from numbafp4.cli import checkpoints, patch
 from numbafp4.cli.demo import demo
 from numbafp4.cli.info import info
+from numbafp4.cli.quantize import quantize
 from numbafp4.cli.selftest import selftest
 from numbafp4.cli.terminal import printable
 
@@ -21,7 +22,7 @@ app.command()(demo)
 app.command()(info)
 app.command()(checkpoints.inspect)
 app.command()(checkpoints.compare)
-app.command()(checkpoints.quantize)
+app.command()(quantize)
 app.command()(selftest)
 app.add_typer(patch.app, name="patch")
 

@@ -1,4 +1,4 @@
-"""`numbafp4 inspect`, `compare` and `quantize`."""
+"""`numbafp4 inspect` and `compare`."""
 
 import json
 import math
@@ -10,15 +10,13 @@ import typer
 
 import numbafp4 as nf
 from numbafp4.checkpoints.checkpoint import Row
-from numbafp4.checkpoints.export import Export
-from numbafp4.cli.terminal import AsJson, print_facts, print_table, progress_bar, readable_size
+from numbafp4.cli.options import Device, check_device
+from numbafp4.cli.terminal import AsJson, print_table, progress_bar, readable_size
 from numbafp4.formats import BLOCK_FORMATS
-from numbafp4.runtime.devices import open_queue, parse_device
 
 CheckpointPath = Annotated[
     Path, typer.Argument(help="A folder, a .safetensors file, an index or a .gguf file.")
 ]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the CPU.")]
 
 _MATRIX_FORMATS = (*BLOCK_FORMATS, "bfloat16", "float16", "float32", "float64")
 
@@ -83,7 +81,7 @@ def compare(
         list(dict.fromkeys(nf.get_format(name).name for name in given)),
         nf.open_checkpoint(path),
     )
-    _check_device(device)
+    check_device(device)
     rows = [row for row in checkpoint._rows() if only in row.name and (row.error or holds_matrices(row))]
     results: dict[str, Any] = {}
     with progress_bar("Comparing") as progress:
@@ -120,54 +118,3 @@ def _record(name: str, result: Any) -> dict[str, Any]:
             {k: v if isinstance(v, str) or math.isfinite(v) else None for k, v in row} for row in rows
         ],
     }
-
-
-def quantize(
-    model: Annotated[
-        Path, typer.Argument(help="A transformers model's folder, with config.json and safetensors.")
-    ],
-    out: Annotated[Path, typer.Argument(help="The folder to make.")],
-    format: Annotated[str, typer.Option(help="nvfp4, mxfp4 or mxfp8.")] = "nvfp4",
-    ignore: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="Also leave these modules alone, such as down_proj or 'layers.0'. May be repeated."
-        ),
-    ] = None,
-    allow_experts: Annotated[
-        bool,
-        typer.Option("--allow-experts", help="Write experts in nvfp4 or mxfp8, which transformers misreads."),
-    ] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the model in OUT, once the new one is whole.")
-    ] = False,
-    device: Device = None,
-    as_json: AsJson = False,
-) -> None:
-    """Write a compressed-tensors model that transformers loads.
-
-    Embeddings, norms, routers and the head stay as they are, and so do rows that are not whole blocks.
-    """
-    export = Export(model, format, ignore or [], allow_experts)
-    _check_device(device)
-    before, after = (sum(t.nbytes for t in tensors.values()) for tensors in (export.tensors, export.slots))
-    with progress_bar("Quantising") as progress:
-        task = progress.add_task("", total=before)
-        export.write(out, overwrite, device, lambda size: progress.advance(task, size))
-    if as_json:
-        record = {"format": export.format.name, "quantized": export.chosen, "kept": export.kept}
-        print(json.dumps({"out": str(out), **record, "nbytes_before": before, "nbytes": after}, indent=1))
-        return
-    reasons = Counter(export.kept.values())
-    print_facts(
-        {
-            "wrote": f"{out}: {readable_size(after)} from {readable_size(before)}",
-            "quantised": f"{len(export.chosen)} weights to {export.format.name}",
-            "kept": "; ".join(f"{count}: {reason}" for reason, count in reasons.items()) or "none",
-        }
-    )
-
-
-def _check_device(device: str | None) -> None:
-    if device is not None and (gpu := parse_device(device)) is not None:
-        open_queue(gpu).close()

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from numbafp4.checkpoints.container import Writer
+from numbafp4.checkpoints.writer import Writer
 from tests.checkpoints.files import read_raw, write_raw
 from tests.support import BLOCK_FORMATS, DATA, assert_same, assert_same_quantized, awkward_values, on_gpu
 

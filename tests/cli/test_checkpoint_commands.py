@@ -1,4 +1,4 @@
-"""`inspect`, `compare` and `quantize`, as a user runs them."""
+"""`inspect` and `compare`, as a user runs them."""
 
 import json
 
@@ -10,40 +10,23 @@ from typer.testing import CliRunner
 import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.cli import app
-from tests.support import BFLOAT16, DATA, assert_same, assert_same_quantized, numbafp4, run_python
+from tests.support import BFLOAT16, DATA, numbafp4
 
 SAMPLES = DATA / "checkpoints"
-FUSED = [
-    ["attn.q_proj", "attn.k_proj", "attn.v_proj"],
-    ["mlp.experts.0.gate_proj", "mlp.experts.0.up_proj"],
-    ["mlp.experts.1.up_proj"],
-    ["attn.o_proj"],
-]
-KEPT = ["embed_tokens", "lm_head", "mlp.gate", "mlp.router", "q_norm"]
 
 
-def run(*arguments, allow_experts=True):
-    arguments += ("--allow-experts",) * (arguments[0] == "quantize" and allow_experts)
+def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
 @pytest.fixture
 def model(tmp_path, rng):
-    (folder := tmp_path / "my modèl").mkdir()
-    names = [*[name for group in FUSED for name in group], *KEPT]
     tensors = {
-        f"{name}.weight": ((i + 1) * rng.standard_normal((5, 64))).astype(BFLOAT16)
-        for i, name in enumerate(names)
+        "lm_head.weight": rng.standard_normal((5, 64)).astype(BFLOAT16),
+        "odd.weight": np.ones((2, 40), np.float32),
     }
-    tensors |= {"odd.weight": np.ones((2, 40), np.float32), "attn.o_proj.bias": np.ones(5, np.float16)}
-    save_file(tensors, folder / "model.safetensors")
-    for name, text in {
-        "config.json": '{"model_type": "llama"}',
-        "tokenizer.json": "{}",
-        "pytorch_model.bin": "",
-    }.items():
-        (folder / name).write_text(text)
-    return folder
+    save_file(tensors, tmp_path / "model.safetensors")
+    return tmp_path
 
 
 def test_inspect():
@@ -79,113 +62,6 @@ def test_compare(model):
 def test_names_stay_text(tmp_path, command):
     nf.save_checkpoint(tmp_path / "x", {"\x1b[2J[bold]\n": np.ones((2, 2)), "nan": np.full((2, 2), np.nan)})
     assert "\\x1b[2J[bold]\\n" in run(command, tmp_path / "x")
-
-
-@pytest.mark.parametrize(
-    ("format", "recipe"), [("nvfp4", "compressed-tensors"), ("mxfp4", "even"), ("mxfp8", "rceil")]
-)
-def test_quantize(model, format, recipe):
-    report = json.loads(run("quantize", model, out := model.parent / "out", "--format", format, "--json"))
-    before, after = nf.open_checkpoint(model), nf.open_checkpoint(out)
-    assert before.keys() == after.keys()
-    for group in FUSED:
-        weights = {name: before[name] for name in (f"{module}.weight" for module in group)}
-        amax = (
-            max(np.abs(w.astype(np.float32)).max() for w in weights.values()) if format == "nvfp4" else None
-        )
-        for name, weight in weights.items():
-            assert_same_quantized(after[name], reference.quantize(weight, format, recipe=recipe, amax=amax))
-    assert set(report["kept"]) == {*[f"{name}.weight" for name in (*KEPT, "odd")], "attn.o_proj.bias"}
-    for name in report["kept"]:
-        assert_same(after[name], before[name])
-    config = json.loads((out / "config.json").read_text())
-    assert {*KEPT, "odd"} <= set(config["quantization_config"]["ignore"])
-    assert sorted(path.name for path in out.iterdir()) == [
-        "config.json",
-        "model.safetensors",
-        "tokenizer.json",
-    ]
-
-
-def test_quantize_keeps_named_chat_templates(model):
-    (model / "additional_chat_templates").mkdir()
-    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
-    run("quantize", model, out := model.parent / "out")
-    assert (out / "additional_chat_templates/tool_use.jinja").read_text() == "{{ tools }}"
-
-
-def test_ignore_and_overwrite(model):
-    run("quantize", model, out := model.parent / "out")
-    with pytest.raises(FileExistsError, match="--overwrite"):
-        run("quantize", model, out)
-    report = json.loads(
-        run(
-            "quantize",
-            model,
-            out,
-            "--overwrite",
-            "--ignore",
-            "experts.*.up_proj",
-            "--ignore",
-            "attn",
-            "--json",
-        )
-    )
-    assert report["quantized"] == ["mlp.experts.0.gate_proj.weight"]
-    assert isinstance(nf.open_checkpoint(out)["attn.q_proj.weight"], np.ndarray)
-
-
-def test_refusals_change_nothing(model, tmp_path):
-    (tmp_path / "link").symlink_to(model)
-    (tmp_path / "photos").mkdir()
-    (tmp_path / "photos/cat").touch()
-    before, out = sorted(tmp_path.rglob("*")), tmp_path / "out"
-    for arguments, message in [
-        *[
-            ([model, target, "--overwrite"], "holds the input")
-            for target in (model, tmp_path, tmp_path / "link")
-        ],
-        ([model, tmp_path / "photos", "--overwrite"], "only a model's folder"),
-        ([model, out, "--format", "fp8"], "one of nvfp4, mxfp4, mxfp8"),
-        ([model, out, "--ignore", "dwon_proj"], "no module matches"),
-        ([SAMPLES / "gpt-oss", out], "quantised already"),
-        ([SAMPLES / "tiny.gguf", out], "is GGUF"),
-    ]:
-        with pytest.raises((ValueError, OSError), match=message):
-            run("quantize", *arguments)
-    with pytest.raises(ValueError, match="misreads a mixture's experts"):
-        run("quantize", model, out, allow_experts=False)
-    save_file({"up_proj.weight": np.full((2, 32), np.nan)}, model / "model.safetensors")
-    with pytest.raises(ValueError, match="holds NaN"):
-        run("quantize", model, out)
-    (model / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(ValueError, match="Conv1D"):
-        run("quantize", model, out)
-    assert sorted(tmp_path.rglob("*")) == before
-
-
-@pytest.mark.parametrize(
-    "mishap",
-    [
-        "Writer.write = lambda *_: signal.raise_signal(signal.SIGTERM)",
-        "Writer.write = lambda *_: signal.raise_signal(signal.SIGINT)",
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))",
-    ],
-)
-def test_an_interrupted_run_or_a_full_disk_leaves_the_old_result(model, tmp_path, mishap):
-    run("quantize", model, out := tmp_path / "out", "--format", "mxfp8")
-    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
-    code = f"""
-import resource, signal, sys, numbafp4.cli
-from numbafp4.checkpoints.container import Writer
-{mishap}
-sys.argv = ["numbafp4", "quantize", {str(model)!r}, {str(out)!r}, "--overwrite", "--allow-experts"]
-numbafp4.cli.main()
-"""
-    result = run_python(code, check=False)
-    assert result.returncode > 0
-    assert "Traceback" not in result.stderr
-    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
 
 
 def test_errors_take_one_line(tmp_path):
