@@ -23,6 +23,9 @@ ROUNDINGS = ["nearest", "toward_zero", "stochastic", "stochastic_fast"]
 BLOCK_FORMATS = list(reference.blocks.FORMATS)
 RECIPES = [(name, recipe) for name in BLOCK_FORMATS for recipe in nf.get_format(name).recipes]
 
+# What the files in data/stored-0.1.0 were made from.
+STORED, STORED_WEIGHTS = DATA / "stored-0.1.0", (np.arange(6 * 64).reshape(6, 64) % 23 - 11).astype("f4") / 4
+
 
 def on_gpu(array):
     """As a Numba device array."""

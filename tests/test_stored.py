@@ -1,0 +1,38 @@
+"""What version 0.1.0 pickled still opens, whole."""
+
+import pickle
+
+import pytest
+
+import numbafp4 as nf
+import numbafp4_reference as reference
+from tests.support import BLOCK_FORMATS, ELEMENTS, STORED, STORED_WEIGHTS, assert_same_quantized
+
+
+def stored(name):
+    return pickle.loads((STORED / f"{name}.pickle").read_bytes())
+
+
+def test_the_format_records():
+    records = stored("formats")
+    assert set(records) <= {*ELEMENTS, *BLOCK_FORMATS}
+    assert len(records) == 20
+    for name, record in records.items():
+        assert record == nf.get_format(name) == nf.get_format(record)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("mxfp4", {}), ("nvfp4", {"hadamard": True}), ("mxfp6_e3m2", {"axis": 0}), ("fp8", {"block": (2, 32)})],
+)
+def test_quantized_arrays(format, options):
+    q, expected = stored("arrays")[format], reference.quantize(STORED_WEIGHTS, format, **options)
+    assert_same_quantized(q, expected)
+    assert (nf.dequantize(q) == reference.dequantize(expected)).all()
+
+
+def test_digit_schemes_and_comparisons():
+    results = stored("results")
+    assert (results["scheme"].modulus, results["scheme"].digits, results["scheme"].base) == (65521, 2, 256)
+    assert [row.format for row in results["comparison"]] == ["mxfp4", "nvfp4"]
+    assert results["comparison"][0].bits == 4.25
