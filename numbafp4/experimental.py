@@ -14,9 +14,9 @@ import numpy as np
 
 from numbafp4 import compat
 from numbafp4.blocking import check_integer
+from numbafp4.device.ptx import convert, mma
+from numbafp4.device.ptx.architectures import ARCHITECTURES
 from numbafp4.formats import E0M3, E8M0, element_format
-from numbafp4.ptx import convert, mma
-from numbafp4.ptx.architectures import ARCHITECTURES
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import INT64, Kernel
 from numbafp4.runtime.site import Operand, Site

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 from greenlet import getcurrent, greenlet
 
-from numbafp4.ptx.machine import current_thread
+from numbafp4.device.ptx.machine import current_thread
 from numbafp4.runtime.kernel import Pointer
 from numbafp4.runtime.queue import GPU
 from numbafp4.runtime.simulator import SimulatorQueue, simulated_argument

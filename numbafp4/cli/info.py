@@ -72,7 +72,7 @@ def _toolchain() -> str:
 
 
 def _kernels_on(gpu: GPU) -> dict[str, str]:
-    from numbafp4.ptx.convert import can_decode, can_encode, has_stochastic_convert
+    from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
 
     architecture = kernels("casts").instruction_set(gpu)
 

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 
 from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.blocking import Blocking, axis_last, axis_restored
+from numbafp4.device.ptx.architectures import ARCHITECTURES, HOPPER
+from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels import convert, known_answers
 from numbafp4.kernels.amax import given_amax
@@ -19,8 +21,6 @@ from numbafp4.kernels.streaming import elements as streaming_elements
 from numbafp4.kernels.streaming import quantize as streaming_quantize
 from numbafp4.kernels.streaming.codec import Encoding
 from numbafp4.kernels.streaming.patches import ALIGNMENT, DTYPES, LARGEST, RUN, planes_of
-from numbafp4.ptx.architectures import ARCHITECTURES, HOPPER
-from numbafp4.ptx.convert import can_decode, can_encode, has_stochastic_convert
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import first_use
 from numbafp4.runtime.queue import GPU, Queue

@@ -9,6 +9,7 @@ import numpy as np
 
 from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
+from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
 from numbafp4.kernels import known_answers, repack, tokens
 from numbafp4.kernels.convert import contiguous, copy
 from numbafp4.kernels.hopper import kernel as hopper
@@ -21,7 +22,6 @@ from numbafp4.kernels.product import Product, Tokens
 from numbafp4.kernels.slabs import QUARTER, layout_of
 from numbafp4.kernels.tensor.epilogue import OUT_DTYPES
 from numbafp4.operands import Packed, Weights
-from numbafp4.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
 from numbafp4.runtime import first_use, replay
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View

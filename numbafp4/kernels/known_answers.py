@@ -10,9 +10,9 @@ import numpy as np
 import numbafp4_reference as reference
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
+from numbafp4.device.ptx.mma import Multiply
 from numbafp4.formats import MXFP4, BlockFormat, ElementFormat
 from numbafp4.operands import Packed, Weights
-from numbafp4.ptx.mma import Multiply
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.first_use import require
 from numbafp4.runtime.queue import Queue

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels.slabs import Layout
-from numbafp4.ptx.mma import BF16, Multiply
 from numbafp4.runtime.views import DeviceArray
 
 

@@ -13,12 +13,12 @@ import numpy as np
 from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import import_cuda, inline
+from numbafp4.device.ptx.mma import Multiply
 from numbafp4.formats import ELEMENT_FORMATS
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.slabs import span_of
 from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES
 from numbafp4.operands import Packed
-from numbafp4.ptx.mma import Multiply
 from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

@@ -7,6 +7,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
+from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.formats import E0M3
 from numbafp4.kernels import casts, convert
 from numbafp4.kernels.factors import fill_factors
@@ -16,7 +17,6 @@ from numbafp4.kernels.scaled_rows import scaled_rows
 from numbafp4.kernels.slabs import WHOLE, Codes, Layout, span_of
 from numbafp4.kernels.tensor.variant import FACTOR_SPAN
 from numbafp4.operands import Packed
-from numbafp4.ptx.mma import BF16, Multiply
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from numbafp4.ptx.architectures import BLACKWELL
+from numbafp4.device.ptx.architectures import BLACKWELL
 from numbafp4.runtime.queue import GPU, Queue
 
 SWITCH = "NUMBAFP4_PROVEN_ONLY"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbafp4.ptx.architectures import architecture_of
+from numbafp4.device.ptx.architectures import architecture_of
 from numbafp4.runtime import driver, staging, toolchain
 from numbafp4.runtime.kernel import Kernel
 from numbafp4.runtime.queue import GPU, Launch, Queue

@@ -11,10 +11,10 @@ from pathlib import Path
 import numba
 
 from numbafp4 import compat
-from numbafp4.ptx.architectures import compute_capability
-from numbafp4.ptx.assembly import PATCH_GUARD, check_architecture, stand_ins
-from numbafp4.ptx.asynchronous import TENSOR_MAP_PARAMETER
-from numbafp4.ptx.memory import SHARED_DECLARATION
+from numbafp4.device.ptx.architectures import compute_capability
+from numbafp4.device.ptx.assembly import PATCH_GUARD, check_architecture, stand_ins
+from numbafp4.device.ptx.asynchronous import TENSOR_MAP_PARAMETER
+from numbafp4.device.ptx.memory import SHARED_DECLARATION
 from numbafp4.runtime import cache
 from numbafp4.runtime.kernel import Kernel, Pointer
 

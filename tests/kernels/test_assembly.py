@@ -10,6 +10,8 @@ from numbafp4.arithmetic.digits import BASE_13, BYTES, CRT
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.blocking import Blocking
+from numbafp4.device.ptx.architectures import ARCHITECTURES, FROM_HOPPER
+from numbafp4.device.ptx.mma import Multiply
 from numbafp4.kernels import convert, factors, repack, scaled_rows
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper import tile as hopper_tile
@@ -36,8 +38,6 @@ from numbafp4.kernels.streaming import quantize as fast_quantize
 from numbafp4.kernels.streaming.codec import Encoding
 from numbafp4.kernels.streaming.patches import LARGEST
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.ptx.architectures import ARCHITECTURES, FROM_HOPPER
-from numbafp4.ptx.mma import Multiply
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import INT64

@@ -5,9 +5,9 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
+from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels import gemm, known_answers
 from numbafp4.kernels.mma.tile import TILES
-from numbafp4.ptx.mma import BF16, Multiply
 from tests.machine import modelled
 from tests.support import BLOCK_FORMATS, assert_exact_product, every_weight, exact_operand
 

@@ -7,9 +7,9 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
+from numbafp4.device.ptx import convert, mma
 from numbafp4.formats import E2M1, E4M3
 from numbafp4.kernels import known_answers
-from numbafp4.ptx import convert, mma
 from numbafp4.runtime import first_use
 from numbafp4.runtime.devices import open_queue
 from tests.machine import modelled

@@ -6,10 +6,10 @@ import pytest
 import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4 import schemes
+from numbafp4.device.ptx import mma
 from numbafp4.kernels import gemm
 from numbafp4.kernels.mma.tile import TILES
 from numbafp4.kernels.modular.product import fastest_method
-from numbafp4.ptx import mma
 from tests.kernels.test_tiles import TILES as GPU_TILES
 from tests.machine import modelled
 from tests.support import worst_entry

@@ -6,9 +6,9 @@ import re
 
 from elftools.elf.elffile import ELFFile
 
-from numbafp4.ptx.assembly import B32, instruction
-from numbafp4.ptx.memory import load_words, store_words
-from numbafp4.ptx.warp import thread_index
+from numbafp4.device.ptx.assembly import B32, instruction
+from numbafp4.device.ptx.memory import load_words, store_words
+from numbafp4.device.ptx.warp import thread_index
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import ADDRESS, Kernel
 

@@ -10,7 +10,7 @@ assert nf.linear(np.ones(64), nf.quantize(np.ones((1, 64)), "mxfp4")) == 64
 
 def test_cpu_work_loads_no_gpu_code_and_no_other_array_library():
     loaded = set(run_python(WORK + "print(*sys.modules)").stdout.split())
-    assert not loaded & {"numbafp4.kernels", "numbafp4.ptx", "cuda.bindings", "torch", "cupy", "jax"}
+    assert not loaded & {"numbafp4.kernels", "numbafp4.device.ptx", "cuda.bindings", "torch", "cupy", "jax"}
 
 
 def test_without_numba_cuda_the_error_names_the_extra():

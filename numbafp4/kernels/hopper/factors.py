@@ -10,6 +10,9 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32, minimum
 from numbafp4.compat import inline
+from numbafp4.device.ptx import asynchronous as tma
+from numbafp4.device.ptx.memory import load_words, shared_base, store_words
+from numbafp4.device.ptx.mma import load_matrices
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.ring import Position, ring_for
 from numbafp4.kernels.hopper.tile import HopperTile
@@ -17,9 +20,6 @@ from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.lines import seating
 from numbafp4.kernels.tensor.scaling import NO_FACTORS, place_of, promote, span_finder, token_factor
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.ptx import asynchronous as tma
-from numbafp4.ptx.memory import load_words, shared_base, store_words
-from numbafp4.ptx.mma import load_matrices
 from numbafp4.unroll import collect, fold, for_each_group, map_groups
 
 _load_one, _store_one = load_words("global", 1), store_words("shared", 1)

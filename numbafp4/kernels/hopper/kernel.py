@@ -6,6 +6,9 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import import_cuda, inline
+from numbafp4.device.ptx import asynchronous
+from numbafp4.device.ptx.memory import load_words
+from numbafp4.device.ptx.warp import from_lane, sync_warp
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.cost import choose_tile
 from numbafp4.kernels.hopper.mainloop import idle_loop, mainloop
@@ -17,9 +20,6 @@ from numbafp4.kernels.tensor import shell
 from numbafp4.kernels.tensor.schedule import rounded_rows
 from numbafp4.kernels.tensor.teams import Role, gather_sums
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.ptx import asynchronous
-from numbafp4.ptx.memory import load_words
-from numbafp4.ptx.warp import from_lane, sync_warp
 from numbafp4.runtime.kernel import INT32, Kernel, TensorMap
 from numbafp4.runtime.queue import Queue
 from numbafp4.unroll import for_each_group

@@ -8,6 +8,9 @@ import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32, select
 from numbafp4.compat import inline
+from numbafp4.device.ptx import wgmma
+from numbafp4.device.ptx.assembly import B32, F32
+from numbafp4.device.ptx.asynchronous import barrier_wait
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.factors import promoter
 from numbafp4.kernels.hopper.ring import Position, ring_for
@@ -15,9 +18,6 @@ from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.tensor.decode import line_decoder
 from numbafp4.kernels.tensor.teams import Role
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.ptx import wgmma
-from numbafp4.ptx.assembly import B32, F32
-from numbafp4.ptx.asynchronous import barrier_wait
 from numbafp4.unroll import fold
 
 

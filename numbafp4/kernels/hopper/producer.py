@@ -9,6 +9,8 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32, minimum
 from numbafp4.compat import inline
+from numbafp4.device.ptx import asynchronous as tma
+from numbafp4.device.ptx.warp import block_count, block_index
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.factors import channel_copier, token_feeder
 from numbafp4.kernels.hopper.ring import Position, first_position, ring_for
@@ -17,8 +19,6 @@ from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.lines import source_finder
 from numbafp4.kernels.tensor.schedule import Work, scheduler
 from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
-from numbafp4.ptx import asynchronous as tma
-from numbafp4.ptx.warp import block_count, block_index
 from numbafp4.unroll import fold
 
 _NO_WORK = Work(*[i32(0)] * 6)

@@ -5,6 +5,10 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32, maximum
 from numbafp4.compat import inline
+from numbafp4.device.ptx import asynchronous
+from numbafp4.device.ptx.architectures import FROM_HOPPER
+from numbafp4.device.ptx.memory import load_words
+from numbafp4.device.ptx.warp import block_count, block_index, from_lane, thread_index
 from numbafp4.kernels.grid import pieces
 from numbafp4.kernels.mma.mainloop import mainloop
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile, choose_tile, fitted
@@ -13,10 +17,6 @@ from numbafp4.kernels.tensor import shell
 from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
 from numbafp4.kernels.tensor.teams import Role, gather_sums
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.ptx import asynchronous
-from numbafp4.ptx.architectures import FROM_HOPPER
-from numbafp4.ptx.memory import load_words
-from numbafp4.ptx.warp import block_count, block_index, from_lane, thread_index
 from numbafp4.runtime.kernel import ADDRESS, INT64, Kernel
 from numbafp4.runtime.queue import Queue
 from numbafp4.unroll import collect, for_each_group, map_values

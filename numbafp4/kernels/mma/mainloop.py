@@ -8,16 +8,16 @@ import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32, minimum, select
 from numbafp4.compat import inline
+from numbafp4.device.ptx import mma
+from numbafp4.device.ptx.copies import wait_for_copies
+from numbafp4.device.ptx.memory import load_words, shared_base
+from numbafp4.device.ptx.warp import sync_threads
 from numbafp4.kernels.grid import pieces
 from numbafp4.kernels.mma.pipeline import line_copier, swizzled
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile
 from numbafp4.kernels.tensor.decode import line_decoder
 from numbafp4.kernels.tensor.scaling import NO_FACTORS, channel_factors, promote, span_finder, token_factor
 from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES, Variant
-from numbafp4.ptx import mma
-from numbafp4.ptx.copies import wait_for_copies
-from numbafp4.ptx.memory import load_words, shared_base
-from numbafp4.ptx.warp import sync_threads
 from numbafp4.unroll import collect, map_groups, map_values
 
 _load_four = load_words("shared", 4)

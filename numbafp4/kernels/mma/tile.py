@@ -5,9 +5,9 @@ import functools
 import math
 from dataclasses import dataclass
 
+from numbafp4.device.ptx.architectures import SHARED_BYTES
 from numbafp4.kernels.tensor.schedule import expected_bands
 from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES, Variant
-from numbafp4.ptx.architectures import SHARED_BYTES
 from numbafp4.runtime.queue import GPU
 
 THREADS = 128  # of a team

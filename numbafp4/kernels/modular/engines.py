@@ -6,6 +6,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
+from numbafp4.device.ptx.mma import Multiply
 from numbafp4.formats import E8M0, MXFP4, ElementFormat
 from numbafp4.kernels import gemm, known_answers
 from numbafp4.kernels.modular.join import Table, fill_table, join
@@ -14,7 +15,6 @@ from numbafp4.kernels.product import Product, Tokens
 from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_K, STRIP, Codes, Layout
 from numbafp4.kernels.tensor.variant import LINE_BYTES
 from numbafp4.operands import Packed, Weights
-from numbafp4.ptx.mma import Multiply
 from numbafp4.runtime.kernel import INT32, INT64
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

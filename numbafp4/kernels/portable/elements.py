@@ -11,9 +11,9 @@ from numbafp4.arithmetic.floats import exact_reader, writer
 from numbafp4.arithmetic.philox import random_field
 from numbafp4.arithmetic.primitives import Float, Int, i32
 from numbafp4.compat import import_cuda, inline
+from numbafp4.device.ptx import convert
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.ptx import convert
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.kernel import INT64, Items, Kernel, Parameter, pointer_to
 from numbafp4.runtime.queue import Queue

@@ -11,6 +11,7 @@ from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, minimum, m
 from numbafp4.arithmetic.scales import multiplier_for, safe_multiplier, scaled_value
 from numbafp4.blocking import Blocking
 from numbafp4.compat import inline
+from numbafp4.device.ptx.memory import load_integer
 from numbafp4.formats import BlockFormat
 from numbafp4.kernels.streaming import patches
 from numbafp4.kernels.streaming.codec import run_decoder
@@ -27,7 +28,6 @@ from numbafp4.kernels.streaming.patches import (
     position_of,
 )
 from numbafp4.kernels.streaming.transfer import patch_storer, quad_loader
-from numbafp4.ptx.memory import load_integer
 from numbafp4.runtime.kernel import ADDRESS, INT32, Kernel
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

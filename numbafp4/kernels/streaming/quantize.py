@@ -12,6 +12,8 @@ from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, i32, maximu
 from numbafp4.arithmetic.scales import FOUR_OVER_SIX, is_nan, recipe_for, scaled_to_four, squared_error
 from numbafp4.blocking import Blocking
 from numbafp4.compat import inline
+from numbafp4.device.ptx.memory import load_words, raise_to, store_if_less, store_words
+from numbafp4.device.ptx.warp import block_index, thread_index, warp_maximum
 from numbafp4.formats import BlockFormat
 from numbafp4.kernels.amax import Amax, global_rule
 from numbafp4.kernels.grid import pieces, quotient
@@ -29,8 +31,6 @@ from numbafp4.kernels.streaming.patches import (
     position_of,
 )
 from numbafp4.kernels.streaming.transfer import patch_loader, quad_storer, run_loader
-from numbafp4.ptx.memory import load_words, raise_to, store_if_less, store_words
-from numbafp4.ptx.warp import block_index, thread_index, warp_maximum
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.kernel import ADDRESS, INT32, INT64, Kernel
 from numbafp4.runtime.queue import Queue

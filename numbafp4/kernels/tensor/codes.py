@@ -5,9 +5,9 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import inline
+from numbafp4.device.ptx.memory import load_words
 from numbafp4.kernels.slabs import STEP_BYTES, channel_bytes, scale_restorer
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.ptx.memory import load_words
 from numbafp4.unroll import collect, fold, map_values
 
 _load_one, _load_four = load_words("shared", 1), load_words("shared", 4)

@@ -6,14 +6,14 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32, select
 from numbafp4.compat import inline
+from numbafp4.device.ptx.memory import load_words
+from numbafp4.device.ptx.packed import multiply_by_half
+from numbafp4.device.ptx.words import permute_bytes
 from numbafp4.formats import E4M3
 from numbafp4.kernels.slabs import E4M3_TOP_BITS, STEP_BYTES, Codes, unpack_fragment
 from numbafp4.kernels.tensor.codes import code_loader
 from numbafp4.kernels.tensor.lines import seating
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.ptx.memory import load_words
-from numbafp4.ptx.packed import multiply_by_half
-from numbafp4.ptx.words import permute_bytes
 from numbafp4.unroll import collect, map_groups, map_values
 
 _load_four = load_words("shared", 4)

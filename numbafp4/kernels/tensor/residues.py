@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from numbafp4.arithmetic.modular import reduce_word
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.compat import inline
+from numbafp4.device.ptx.memory import load_words, store_if_less, store_pair_if_less
 from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.scaling import Place, place_of
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.ptx.memory import load_words, store_if_less, store_pair_if_less
 
 _load_two, _store_bytes = load_words("global", 2), store_if_less(2)
 

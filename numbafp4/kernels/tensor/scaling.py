@@ -8,9 +8,9 @@ import numpy as np
 
 from numbafp4.arithmetic.primitives import Float, Int, float_of, i32
 from numbafp4.compat import inline
+from numbafp4.device.ptx.memory import load_words
 from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_K, STRIP
 from numbafp4.kernels.tensor.variant import FACTOR_SPAN, Variant
-from numbafp4.ptx.memory import load_words
 
 _load_one, _load_two = load_words("global", 1), load_words("global", 2)
 NO_FACTORS = (np.float32(1), np.float32(1))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.activations import SWIGLU
+from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels.slabs import SLAB_K, Codes
-from numbafp4.ptx.mma import BF16, Multiply
 
 # A line is four multiplies deep. If those take scales, a token has a word of them for each.
 LINE_BYTES, LINE_SCALE_BYTES = 128, 16

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 
 from numbafp4.arithmetic.primitives import Int
-from numbafp4.ptx.architectures import FROM_HOPPER, HOPPER
-from numbafp4.ptx.assembly import B32, B64, instruction, no_model
+from numbafp4.device.ptx.architectures import FROM_HOPPER, HOPPER
+from numbafp4.device.ptx.assembly import B32, B64, instruction, no_model
 
 # Numba cannot declare an aligned by-value parameter, so the compiler adds this one to a kernel's text.
 TENSOR_MAP_PARAMETER = ".param .align 64 .b8 tensor_map[128]"

@@ -11,9 +11,9 @@ import numpy as np
 from numbafp4.arithmetic.elements import decoder, encoder
 from numbafp4.arithmetic.floats import magnitude_bits
 from numbafp4.arithmetic.primitives import Int, bits_of, i32
+from numbafp4.device.ptx.architectures import BLACKWELL, DATACENTRE_BLACKWELL, DESKTOP_BLACKWELL, FROM_ADA
+from numbafp4.device.ptx.assembly import B32, F32, Spelling, instruction
 from numbafp4.formats import E0M3, E2M1, E2M3, E3M2, E3M4, E4M3, E5M2, ElementFormat
-from numbafp4.ptx.architectures import BLACKWELL, DATACENTRE_BLACKWELL, DESKTOP_BLACKWELL, FROM_ADA
-from numbafp4.ptx.assembly import B32, F32, Spelling, instruction
 
 _CONVERTS_ON = {E4M3: FROM_ADA, E5M2: FROM_ADA, E3M2: BLACKWELL, E2M3: BLACKWELL, E2M1: BLACKWELL}
 # PTX cannot spell these. Nobody has shown that hardware decodes them, so only encoding uses them.

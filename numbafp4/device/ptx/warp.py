@@ -1,8 +1,8 @@
 """Where a thread is, exchanges in which all 32 lanes of a warp take part, and barriers among warps."""
 
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.ptx.assembly import B32, instruction
-from numbafp4.ptx.machine import current_thread
+from numbafp4.device.ptx.assembly import B32, instruction
+from numbafp4.device.ptx.machine import current_thread
 
 
 @instruction("mov.u32 $0, %tid.x;", gives=B32, pure=True)

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from numbafp4.compat import Function, lower_on_gpu
-from numbafp4.ptx.architectures import ARCHITECTURES
+from numbafp4.device.ptx.architectures import ARCHITECTURES
 
 
 @dataclass(frozen=True)

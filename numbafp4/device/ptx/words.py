@@ -4,7 +4,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import MAGNITUDE
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, multiply_wide
-from numbafp4.ptx.assembly import B32, F32, instruction
+from numbafp4.device.ptx.assembly import B32, F32, instruction
 
 _WITH_MAGNITUDE = "{{ .reg .f32 m; abs.f32 m, $2; {} $0, $1, m; }}"
 

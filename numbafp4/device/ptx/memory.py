@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.ptx.assembly import B32, B64, instruction, register_list
-from numbafp4.ptx.machine import current_thread
+from numbafp4.device.ptx.assembly import B32, B64, instruction, register_list
+from numbafp4.device.ptx.machine import current_thread
 
 # Numba cannot align dynamic shared memory, so the compiler adds this declaration to a kernel's text.
 SHARED_DECLARATION = ".extern .shared .align 1024 .b8 dynamic_shared[];"

@@ -6,10 +6,10 @@ import pytest
 
 from numbafp4.arithmetic.primitives import bits_of, float_of, i32
 from numbafp4.compat import inline
-from numbafp4.ptx import copies, mma, packed, warp
-from numbafp4.ptx.architectures import FROM_ADA
-from numbafp4.ptx.memory import load_words, shared_base, store_words
-from numbafp4.ptx.words import clamped, permute_bytes
+from numbafp4.device.ptx import copies, mma, packed, warp
+from numbafp4.device.ptx.architectures import FROM_ADA
+from numbafp4.device.ptx.memory import load_words, shared_base, store_words
+from numbafp4.device.ptx.words import clamped, permute_bytes
 from numbafp4.runtime.devices import open_queue
 from numbafp4.runtime.kernel import ADDRESS, Kernel
 from tests.machine import ModelQueue

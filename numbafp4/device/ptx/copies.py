@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Int
-from numbafp4.ptx.assembly import B32, B64, instruction
-from numbafp4.ptx.machine import current_thread
+from numbafp4.device.ptx.assembly import B32, B64, instruction
+from numbafp4.device.ptx.machine import current_thread
 
 CHUNK = 16
 

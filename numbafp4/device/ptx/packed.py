@@ -7,7 +7,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16
 from numbafp4.arithmetic.primitives import Float, Int, i32
-from numbafp4.ptx.assembly import B32, F32, instruction
+from numbafp4.device.ptx.assembly import B32, F32, instruction
 
 
 def halves(word: Int, dtype: np.dtype) -> np.ndarray:
