@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from numbafp4.checkpoints import folders, selection
+from numbafp4.checkpoints import companions, folders, selection
 from numbafp4.checkpoints.config import Config, quantisation_of
 from numbafp4.checkpoints.container import DTYPES, Tensor
 from numbafp4.checkpoints.files import read_object, whole_file, whole_folder
@@ -18,22 +18,6 @@ from numbafp4.checkpoints.writer import Slot, Writer
 from numbafp4.cpu.pieces import pieces
 from numbafp4.formats import BlockFormat, block_format
 from numbafp4.ops.blocks import quantize
-
-_WEIGHT_FILES = (
-    ".safetensors",
-    ".index.json",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".gguf",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".ot",
-)
-# Of a tokenizer's files, transformers keeps only these in a subfolder.
-_NAMED_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class Style(NamedTuple):
@@ -60,14 +44,14 @@ class Export:
         self.format: BlockFormat = block_format(format)
         if self.format.name not in STYLES:
             raise ValueError(f"the format must be one of {', '.join(STYLES)}, not {self.format.name}")
-        self.style, paths = STYLES[self.format.name], folders.entry_points(model)
+        self.style, paths = STYLES[self.format.name], _whole_model(model)
         if folders.is_gguf(paths[0]):
             raise ValueError(
                 f"{paths[0]} is GGUF, but the model must be a folder of safetensors with its config.json"
             )
         files, self.folder = folders.read_safetensors(paths), paths[0].parent
         self.block = cast(int, self.format.block)
-        self.inputs = [file.path for file in files]
+        self.inputs = [*paths, *(file.path for file in files)]
         self.tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
         self.config = read_object(self.folder / "config.json")
         selection.check_model(self.config)
@@ -109,37 +93,23 @@ class Export:
         }
         return {weight.name + suffix: slot for suffix, slot in slots.items()}
 
-    def write(self, out: Path, overwrite: bool, device: str | None, advance: Callable[[int], None]) -> None:
-        """`advance` is told the bytes of each tensor that has been read."""
-        extras = [
-            f
-            for f in sorted([*self.folder.iterdir(), *self.folder.glob(_NAMED_CHAT_TEMPLATES)])
-            if f.is_file()
-            and not f.name.startswith(".")
-            and not f.name.endswith(_WEIGHT_FILES)
-            and f not in self.inputs
-        ]
+    def write(
+        self, out: Path, overwrite: bool, device: str | None, advance: Callable[[int], None]
+    ) -> dict[str, str]:
+        """Gives the files that were left out, and why. `advance` is told the bytes of each tensor read."""
         out = out.resolve()
-        if any(source.resolve().is_relative_to(out) for source in (self.folder, *self.inputs, *extras)):
-            raise ValueError(f"the output {out} holds the input, which is never overwritten")
-        if out.exists() and not (overwrite and out.is_dir()):
-            raise FileExistsError(
-                f"the output {out} exists"
-                + (": pass --overwrite to replace it" if out.is_dir() else ", and is not a folder")
-            )
-        if out.exists() and any(out.iterdir()) and not (out / "config.json").exists():
-            raise FileExistsError(
-                f"the output {out} has no config.json, and only a model's folder is ever replaced"
-            )
+        copied, left_out = companions.sort_files(self.folder, self.inputs, out)
+        sources = [self.folder, self.folder / companions.CONFIG, *(self.folder / name for name in copied)]
+        companions.check_output(out, overwrite, [*sources, *self.inputs], copied)
         with whole_folder(out, overwrite) as folder:
-            for extra in extras:
-                copy = folder / extra.relative_to(self.folder)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(extra, copy)
+            for name in copied:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.folder / name, folder / name)
             config = self.config | {"quantization_config": self._settings()}
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             with whole_file(folder / "model.safetensors") as file:
                 self._write_tensors(Writer(file, self.slots, {"format": "pt"}), device, advance)
+        return left_out
 
     def _write_tensors(self, writer: Writer, device: str | None, advance: Callable[[int], None]) -> None:
         groups = defaultdict(list)
@@ -194,6 +164,17 @@ class Export:
             "config_groups": {"group_0": group},
             "ignore": list(dict.fromkeys([*kept, *selection.TIED_HEADS])),
         }
+
+
+def _whole_model(model: Path) -> list[Path]:
+    """One file stands for all its folder's weights, since the config describes them all."""
+    paths = folders.entry_points(model)
+    if model.is_dir() or folders.is_gguf(model) or model.suffix == ".json":
+        return paths
+    whole = folders.entry_points(model.parent)
+    if model in (file.path for file in folders.read_safetensors(whole)):
+        return whole
+    return folders.all_shards(model)
 
 
 def _largest_magnitude(weight: Tensor) -> np.float32:

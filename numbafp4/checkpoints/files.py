@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,11 +20,15 @@ def first_bytes(path: Path) -> bytes:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     if not path.is_file():
         raise ValueError(f"{path} is not a regular file")
-    with path.open("rb") as file:
-        start = file.read(32)
-    if start.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(path):
         raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
-    return start
+    with path.open("rb") as file:
+        return file.read(32)
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(32).startswith(b"version https://git-lfs")
 
 
 def parse_object(text: str | bytes, what: object) -> dict[str, Any]:
@@ -54,12 +59,14 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
             yield draft
             draft.flush()
             os.fsync(draft.fileno())
+        if path.exists():
+            _copy_access(path, Path(draft.name))
         Path(draft.name).replace(path)
 
 
 @contextlib.contextmanager
 def whole_folder(path: Path, replaces: bool) -> Iterator[Path]:
-    """A folder to fill, likewise. Any old one stays until the new one is complete."""
+    """A folder to fill, likewise. What an old one holds stays in it, unless it is written anew."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".numbafp4-", dir=path.parent) as staging:
         draft, old = Path(staging, "draft"), Path(staging, "old")
@@ -67,8 +74,32 @@ def whole_folder(path: Path, replaces: bool) -> Iterator[Path]:
         yield draft
         try:
             if replaces and path.exists():
+                _inherit(path, draft)
                 path.rename(old)
             draft.rename(path)
         finally:
             if old.exists() and not path.exists():
                 old.rename(path)
+
+
+def _inherit(old: Path, new: Path) -> None:
+    """Give `new` what only `old` has, and its permissions. `old` stays whole, should this be interrupted."""
+    if new.exists() and old.is_dir() != new.is_dir():
+        raise FileExistsError(f"{old} is in the way of a new {'folder' if new.is_dir() else 'file'}")
+    if old.is_dir() and (new.exists() or not old.is_symlink()):
+        new.mkdir(exist_ok=True)
+        for child in old.iterdir():
+            _inherit(child, new / child.name)
+    elif not new.exists():
+        shutil.copy2(old, new, follow_symlinks=False)
+    if old.exists() and not new.is_symlink():
+        _copy_access(old, new)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    if hasattr(os, "chown"):
+        # Only root may give a file away, but any member may keep its group.
+        with contextlib.suppress(OSError):
+            os.chown(new, -1, old.stat().st_gid)
+            os.chown(new, old.stat().st_uid, -1)
+    shutil.copymode(old, new)

@@ -27,9 +27,17 @@ app.command()(selftest)
 app.add_typer(patch.app, name="patch")
 
 
+def _stop(number: int, _: object) -> None:
+    """As an exception, so that unfinished output is removed. A closing terminal signals twice."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
 def main() -> None:
-    # As an exception, so that unfinished output is removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in signal.Signals:
+        # Windows has no SIGHUP, and nohup asks for it to be ignored.
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
     try:
         app(prog_name="numbafp4")
     except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:

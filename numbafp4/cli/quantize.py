@@ -43,10 +43,11 @@ def quantize(
     before, after = (sum(t.nbytes for t in tensors.values()) for tensors in (export.tensors, export.slots))
     with progress_bar("Quantising") as progress:
         task = progress.add_task("", total=before)
-        export.write(out, overwrite, device, lambda size: progress.advance(task, size))
+        left_out = export.write(out, overwrite, device, lambda size: progress.advance(task, size))
     if as_json:
         record = {"format": export.format.name, "quantized": export.chosen, "kept": export.kept}
-        print(json.dumps({"out": str(out), **record, "nbytes_before": before, "nbytes": after}, indent=1))
+        sizes = {"nbytes_before": before, "nbytes": after}
+        print(json.dumps({"out": str(out), **record, **sizes, "left_out": left_out}, indent=1))
         return
     reasons = Counter(export.kept.values())
     print_facts(
@@ -55,4 +56,5 @@ def quantize(
             "quantised": f"{len(export.chosen)} weights to {export.format.name}",
             "kept": "; ".join(f"{count}: {reason}" for reason, count in reasons.items()) or "none",
         }
+        | ({"left out": "; ".join(f"{name} ({why})" for name, why in left_out.items())} if left_out else {})
     )

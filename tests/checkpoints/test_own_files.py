@@ -132,6 +132,15 @@ def test_bad_records(tmp_path, change, message):
         dict(nf.open_checkpoint(write_raw(tmp_path / "x", header, data)))
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o400])
+def test_saving_over_a_file_keeps_its_permissions(tmp_path, mode):
+    (path := tmp_path / "private.safetensors").touch()
+    path.chmod(mode)
+    nf.save_checkpoint(path, {"a": np.arange(3)})
+    assert path.stat().st_mode & 0o777 == mode
+    assert_same(nf.open_checkpoint(path)["a"], np.arange(3))
+
+
 def test_nothing_is_lost_when_saving_fails(tmp_path, monkeypatch):
     def fill_the_disk(*_):
         raise OSError(28, "No space left on device")

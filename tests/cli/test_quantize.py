@@ -1,10 +1,12 @@
 """`quantize`, as a user runs it."""
 
 import json
+import os
+import stat
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import numbafp4 as nf
@@ -79,6 +81,103 @@ def test_quantize_keeps_named_chat_templates(model):
     assert (out / "additional_chat_templates/tool_use.jinja").read_text() == "{{ tools }}"
 
 
+def write_files(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def shard(model, names):
+    """Splits the weights between two files, and gives the index."""
+    tensors, index = list(load_file(model / "model.safetensors").items()), {}
+    (model / "model.safetensors").unlink()
+    for name, half in zip(names, (dict(tensors[:4]), dict(tensors[4:])), strict=True):
+        save_file(half, model / name)
+        index |= dict.fromkeys(half, name)
+    return json.dumps({"weight_map": index})
+
+
+def test_every_file_is_carried_over_or_named(model):
+    carried = {"1_Pooling/config.json": "{}", "2_Dense/model.safetensors": "dense", "a/b/notes.txt": "hi"}
+    named = {
+        "mtp.safetensors": "more",
+        "vocab.json": "version https://git-lfs.github.com/spec/v1",
+        "original/consolidated.pth": "",
+        ".gitattributes": "",
+    }
+    index = shard(model, ["a.safetensors", "b.safetensors"])
+    write_files(model, carried | named | {"model.safetensors.index.json": index})
+    (model / "tokenizer.json").unlink()
+    (model / "tokenizer.json").symlink_to("nowhere")
+    (model / "loop").symlink_to(model)
+    os.mkfifo(model / "pipe")
+    run("quantize", model, model / "earlier")
+    report = json.loads(run("quantize", model, out := model.parent / "out", "--json"))
+    assert report["left_out"].keys() == {
+        *named,
+        "tokenizer.json",
+        "loop",
+        "pipe",
+        "pytorch_model.bin",
+        "earlier",
+    }
+    files = {str(path.relative_to(out)): text for path, text in contents(out).items() if text is not False}
+    assert files.keys() == {*carried, "config.json", "model.safetensors"}
+    assert {name: files[name].decode() for name in carried} == carried
+    assert "mtp.safetensors" in run("quantize", model, out, "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("names", "has_index"),
+    [(["a.safetensors", "b.safetensors"], has_index) for has_index in (True, False)]
+    + [([f"model-0000{i}-of-00002.safetensors" for i in (1, 2)], False)],
+)
+def test_one_shard_stands_for_the_whole_model(model, names, has_index):
+    whole, index = set(nf.open_checkpoint(model)), shard(model, names)
+    write_files(model, {"model.safetensors.index.json": index} if has_index else {})
+    run("quantize", model / names[1], out := model.parent / "out")
+    assert set(nf.open_checkpoint(out)) == whole
+
+
+def test_overwriting_keeps_other_files_and_permissions(model):
+    run("quantize", model, out := model.parent / "out")
+    write_files(model, {"docs/card.md": "new"})
+    write_files(out, {"docs/card.md": "old"})
+    write_files(out, mine := {"notes.txt": "a", "docs/mine.md": "b", ".git/HEAD": "c"})
+    (out / "link").symlink_to("nowhere")
+    modes = {".": 0o700, "model.safetensors": 0o600, "notes.txt": 0o640}
+    for name, mode in modes.items():
+        (out / name).chmod(mode)
+    run("quantize", model, out, "--overwrite", "--format", "mxfp8")
+    assert nf.open_checkpoint(out)["attn.q_proj.weight"].format.name == "mxfp8"
+    assert {name: (out / name).read_text() for name in mine} == mine
+    assert (out / "docs/card.md").read_text() == "new"
+    assert (out / "link").readlink().name == "nowhere"
+    assert {name: stat.S_IMODE((out / name).stat().st_mode) for name in modes} == modes
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"config.json": '{"port": 8080}', "src/notes.txt": "mine"}, "only a model's folder"),
+        ({"config.json": '{"port": 8080}'}, "only a model's folder"),
+        ({"model-00001-of-00002.safetensors": ""}, "holds model-00001-of-00002.safetensors"),
+        ({"chat_template.jinja": ""}, "holds chat_template.jinja"),
+        ({"tokenizer.json/notes.txt": "mine"}, "in the way"),
+    ],
+)
+def test_overwriting_refuses_to_lose_or_mix_in_files(model, tmp_path, files, message):
+    write_files(out := tmp_path / "out", {"config.json": '{"model_type": "llama"}'} | files)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=message):
+        run("quantize", model, out, "--overwrite")
+    assert contents(tmp_path) == before
+
+
 def test_ignore_and_overwrite(model):
     run("quantize", model, out := model.parent / "out")
     with pytest.raises(FileExistsError, match="--overwrite"):
@@ -134,12 +233,13 @@ def test_refusals_change_nothing(model, tmp_path):
     [
         "Writer.write = lambda *_: signal.raise_signal(signal.SIGTERM)",
         "Writer.write = lambda *_: signal.raise_signal(signal.SIGINT)",
+        "signal.signal(1, signal.SIG_DFL); Writer.write = lambda *_: signal.raise_signal(signal.SIGHUP)",
         "resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))",
     ],
 )
 def test_an_interrupted_run_or_a_full_disk_leaves_the_old_result(model, tmp_path, mishap):
     run("quantize", model, out := tmp_path / "out", "--format", "mxfp8")
-    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    before = contents(tmp_path)
     code = f"""
 import resource, signal, sys, numbafp4.cli
 from numbafp4.checkpoints.writer import Writer
@@ -150,4 +250,4 @@ numbafp4.cli.main()
     result = run_python(code, check=False)
     assert result.returncode > 0
     assert "Traceback" not in result.stderr
-    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+    assert contents(tmp_path) == before
