@@ -15,21 +15,12 @@ from typing import Any, Protocol, TypeVar
 import numba
 import numpy as np
 from numba.core import caching, compiler, compiler_lock, serialize
-from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 SIMULATED = bool(numba.config.ENABLE_CUDASIM)
 
 _importing = threading.Lock()
-
-
-def inline(function: Function) -> Function:
-    """Make a plain function callable from CPU loops and GPU kernels, which always inline it.
-
-    It stays a Python function too, which is how the simulator and the tests run it.
-    """
-    return register_jitable(forceinline=True, error_model="numpy")(function)
 
 
 @functools.cache

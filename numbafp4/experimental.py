@@ -16,9 +16,10 @@ from numbafp4 import compat
 from numbafp4.blocking import check_integer
 from numbafp4.device.ptx import convert, mma
 from numbafp4.device.ptx.architectures import ARCHITECTURES
+from numbafp4.device.specialise import inline
 from numbafp4.formats import E0M3, E8M0, element_format
 from numbafp4.runtime import toolchain
-from numbafp4.runtime.kernel import INT64, Kernel
+from numbafp4.runtime.kernel import INT64, OldKernel
 from numbafp4.runtime.site import Operand, Site
 from numbafp4.runtime.views import DeviceArray, is_contiguous
 
@@ -74,7 +75,7 @@ def multiplier(a: Any, b: Any, *, scale: Any = None, block: int | None = None) -
 @functools.cache
 def _unscaled(types: mma.Multiply) -> Callable[..., tuple]:
     multiply = mma.multiply(types)
-    return compat.inline(lambda sums, a, b: multiply(sums, a, b, 0, 0))
+    return inline(lambda sums, a, b: multiply(sums, a, b, 0, 0))
 
 
 class PatchedKernel:
@@ -87,7 +88,7 @@ class PatchedKernel:
         if not callable(function):
             raise TypeError(f"kernel takes a function, not {function!r}")
         self._function = getattr(function, "py_func", function)
-        self._kernels: dict[tuple, Kernel] = {}
+        self._kernels: dict[tuple, OldKernel] = {}
 
     def __getitem__(self, grid: tuple) -> Callable[..., None]:
         if not isinstance(grid, tuple) or len(grid) not in (2, 3):
@@ -100,7 +101,7 @@ class PatchedKernel:
             raise ValueError(f"architecture must be one of {', '.join(ARCHITECTURES)}, not {architecture!r}")
         return toolchain.build(self._kernel(_checked(arguments), threads), architecture)
 
-    def _kernel(self, arguments: list[Any], threads: Any) -> Kernel:
+    def _kernel(self, arguments: list[Any], threads: Any) -> OldKernel:
         if compat.SIMULATED:
             raise RuntimeError("Numba's simulator cannot run or compile a patched kernel")
         toolchain.find_toolchain()
@@ -110,7 +111,7 @@ class PatchedKernel:
                 [INT64] * (5 + 2 * a.view.ndim) if isinstance(a, Operand) else [a.dtype] for a in arguments
             ]
             parameters = tuple(slot for group in slots for slot in group)
-            described = Kernel(
+            described = OldKernel(
                 self._function.__name__, self._function, parameters, threads, signature=signature
             )
             self._kernels[signature, threads] = described

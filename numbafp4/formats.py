@@ -44,7 +44,7 @@ class ElementFormat:
         return math.frexp(self.max)[1] - 1
 
     def __repr__(self) -> str:
-        return f"<ElementFormat {self.name}>"
+        return _described(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +63,15 @@ class BlockFormat:
     has_global_scale: bool = False
 
     def __repr__(self) -> str:
-        return f"<BlockFormat {self.name}>"
+        return _described(self)
+
+
+def _described(format: ElementFormat | BlockFormat) -> str:
+    """This keys compiled code, so only the library's own records go by their names alone."""
+    kind = type(format).__name__
+    if _FORMATS.get(format.name) == format:
+        return f"<{kind} {format.name}>"
+    return f"{kind}({', '.join(f'{name}={value!r}' for name, value in vars(format).items())})"
 
 
 E4M3 = ElementFormat("e4m3", bits=8, mantissa_bits=3, bias=7, max_code=0x7E)

@@ -27,6 +27,7 @@ from numbafp4.arithmetic import elements
 from numbafp4.arithmetic.floats import FLOAT32, FLOAT64, exact_reader
 from numbafp4.arithmetic.philox import random_field
 from numbafp4.arithmetic.primitives import i32
+from numbafp4.device.specialise import inline
 from numbafp4.formats import ElementFormat, element_format
 from numbafp4.ops.randomness import check_element_rounding
 
@@ -63,9 +64,7 @@ def random_bits(rounding: str) -> Callable[[Any, Any], Any]:
 
 
 def _draw(width: int) -> Callable[[Any, Any], Any]:
-    return compat.inline(
-        lambda seed, position: random_field(np.int64(position), width, np.int64(np.uint64(seed)))
-    )
+    return inline(lambda seed, position: random_field(np.int64(position), width, np.int64(np.uint64(seed))))
 
 
 _DRAWS = {mode: _draw(width) for mode, width in elements.RANDOM_BITS.items() if width}
@@ -75,14 +74,14 @@ _DRAWS = {mode: _draw(width) for mode, width in elements.RANDOM_BITS.items() if 
 def _encoder(element: ElementFormat, rounding: str, saturate: bool) -> Callable[..., Any]:
     encode, mask = elements.encoder(element, rounding, saturate), (1 << elements.RANDOM_BITS[rounding]) - 1
     if mask:
-        return compat.inline(lambda x, random: np.uint8(encode(_narrowed(x), i32(random) & mask)))
-    return compat.inline(lambda x: np.uint8(encode(_narrowed(x), 0)))
+        return inline(lambda x, random: np.uint8(encode(_narrowed(x), i32(random) & mask)))
+    return inline(lambda x: np.uint8(encode(_narrowed(x), 0)))
 
 
 @functools.cache
 def _decoder(element: ElementFormat) -> Callable[[Any], Any]:
     decode = elements.decoder(element)
-    return compat.inline(lambda code: decode(i32(code) & 0xFF))
+    return inline(lambda code: decode(i32(code) & 0xFF))
 
 
 def _narrowed(x: Any) -> Any:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 
 
 @functools.cache

@@ -103,15 +103,21 @@ class ModelQueue(SimulatorQueue):
         self.launched.append(kernel.name)
         if any(isinstance(parameter, Pointer) and parameter.items for parameter in kernel.parameters):
             assert self.allows_portable, f"{kernel.name} is portable"
+            function, values = kernel.for_python(arguments, simulated_argument)
             one_thread = SimpleNamespace(grid=lambda _: 0, gridsize=lambda _: 1)
-            with mock.patch.dict(kernel.function.__globals__, cuda=one_thread):
-                kernel.function(*map(simulated_argument, kernel.parameters, arguments))
+            with mock.patch.dict(function.__globals__, cuda=one_thread):
+                function(*values)
             return
-        values = [np.int64(getattr(argument, "pointer", argument or 0)) for argument in arguments]
+        function, values = kernel.for_python(arguments, modelled_argument)
+        config = kernel.launch_config
         for index in range(blocks):
-            Block(index, blocks, kernel.threads, kernel.shared_bytes, self.arrays).run(
-                kernel.function, *values
-            )
+            Block(index, blocks, config.threads, config.shared_bytes, self.arrays).run(function, *values)
+
+
+def modelled_argument(parameter, value):
+    if isinstance(parameter, Pointer):
+        return np.int64(value.pointer if value else 0)
+    return parameter.type(value) if parameter.kind == "f" else np.int64(value or 0)
 
 
 @contextlib.contextmanager

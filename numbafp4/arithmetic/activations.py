@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Float, add, multiply, select
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 
 GPT_OSS, SWIGLU = "gpt-oss", "swiglu"
 ACTIVATIONS = (GPT_OSS, SWIGLU)

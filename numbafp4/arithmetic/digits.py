@@ -21,7 +21,7 @@ from numbafp4.arithmetic.modular import (
     settle,
 )
 from numbafp4.arithmetic.primitives import Int, i32, i64, u64
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 
 RESIDUES = 0
 

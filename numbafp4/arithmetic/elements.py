@@ -20,7 +20,7 @@ from numbafp4.arithmetic.primitives import (
     to_float,
     truncate,
 )
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 from numbafp4.formats import ElementFormat
 
 Decoder = Callable[[Int], Float]

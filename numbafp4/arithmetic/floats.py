@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, float_of, i32, maximum, minimum, select
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)

@@ -6,7 +6,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import saturated
 from numbafp4.arithmetic.primitives import Float, add, multiply, subtract
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 from numbafp4.unroll import collect, fold, for_each_group, map_groups, map_values
 
 _SIGNS = 0xD7E8

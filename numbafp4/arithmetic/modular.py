@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Float, Int, i32, i64, u64
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 
 HALF, LOW_HALF, ZERO = np.uint64(32), np.uint64(0xFFFFFFFF), np.uint64(0)
 # Each term adds up to three halves to a word of `dot`.

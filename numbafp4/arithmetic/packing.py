@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 from numbafp4.unroll import fold
 
 

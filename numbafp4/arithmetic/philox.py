@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 
 from numbafp4.arithmetic.primitives import Int, i32, multiply_wide
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 from numbafp4.unroll import fold
 
 COUNTER_BITS = 128

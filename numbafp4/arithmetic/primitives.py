@@ -20,6 +20,7 @@ from numba import types
 from numba.extending import overload
 
 from numbafp4.compat import Function, import_cuda
+from numbafp4.device.specialise import inline
 
 # A scalar, a NumPy array or a CPU vector, depending on the target.
 Int = Any
@@ -108,6 +109,11 @@ def minimum(a: Int, b: Int) -> Int:
 @_compiled(lambda a, b: max(np.int32(a), np.int32(b)))
 def maximum(a: Int, b: Int) -> Int:
     return np.maximum(a, b)
+
+
+@inline
+def ceil_div(a: Int, b: Int) -> Int:
+    return -(-a // b)
 
 
 def _split_product(a: Int, b: Int) -> tuple[Int, Int]:

@@ -22,7 +22,7 @@ from numbafp4.arithmetic.primitives import (
     select,
     subtract,
 )
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 from numbafp4.formats import E4M3, E8M0, BlockFormat, ElementFormat
 
 FOUR_OVER_SIX = "four-over-six"

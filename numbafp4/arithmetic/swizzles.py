@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from numbafp4.arithmetic.primitives import Int
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 
 
 class Layout(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.blocking import Blocking
-from numbafp4.compat import inline
 from numbafp4.cpu.lanes import LANES
 from numbafp4.cpu.pieces import Piece
+from numbafp4.device.specialise import inline
 
 
 class Place(NamedTuple):

@@ -11,12 +11,12 @@ from numbafp4.arithmetic.floats import FLOAT32, magnitude_bits, stored_as, write
 from numbafp4.arithmetic.primitives import multiply
 from numbafp4.arithmetic.scales import multiplier_for, safe_multiplier, scaled_value
 from numbafp4.blocking import HADAMARD_SIZE, Blocking
-from numbafp4.compat import inline
 from numbafp4.cpu.blocks import blocks_in, line_of, place_of, row_walker
 from numbafp4.cpu.lanes import LANES, load, store
 from numbafp4.cpu.loops import compiled
 from numbafp4.cpu.packing import bytes_of, unpack_piece
 from numbafp4.cpu.pieces import Piece, pieces, read_only
+from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat
 from numbafp4.runtime.threads import for_each
 

@@ -9,8 +9,8 @@ import numpy as np
 from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, multiply
-from numbafp4.compat import inline
 from numbafp4.cpu.lanes import HAS_LOOK_UP, LANES, code_loader, lane_numbers, load, look_up, store
+from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat, ElementFormat
 
 # Blocks of these widths get loops of their own.

@@ -12,13 +12,13 @@ from numbafp4.arithmetic.floats import FLOAT32, INFINITY, magnitude_bits, reader
 from numbafp4.arithmetic.primitives import add, float_of, maximum, select
 from numbafp4.arithmetic.scales import FOUR_OVER_SIX, is_nan, recipe_for, scaled_to_four, squared_error
 from numbafp4.blocking import HADAMARD_SIZE, Blocking
-from numbafp4.compat import inline
 from numbafp4.cpu.blocks import Place, blocks_in, columns_of, line_of, place_of, row_walker
 from numbafp4.cpu.elements import random_bits
 from numbafp4.cpu.lanes import LANES, broadcast, lane_maximum, load, store
 from numbafp4.cpu.loops import compiled
 from numbafp4.cpu.packing import bytes_of, pack_piece
 from numbafp4.cpu.pieces import Piece, loop_dtype, pieces, read_only
+from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat, ElementFormat
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.threads import for_each

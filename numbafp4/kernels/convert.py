@@ -7,7 +7,7 @@ import numpy as np
 from numbafp4.arithmetic.floats import reader, unchanged, writer
 from numbafp4.compat import import_cuda
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -17,7 +17,7 @@ _ROW_AXES = 3
 
 
 @functools.cache
-def convert_kernel(source_dtype: np.dtype, target_dtype: np.dtype) -> Kernel:
+def convert_kernel(source_dtype: np.dtype, target_dtype: np.dtype) -> OldKernel:
     same = source_dtype == target_dtype
     read, write = (unchanged, unchanged) if same else (reader(source_dtype), writer(target_dtype))
 
@@ -42,7 +42,7 @@ def convert_kernel(source_dtype: np.dtype, target_dtype: np.dtype) -> Kernel:
             target[row * pitch + column] = write(read(source[start + at + column * column_stride]))
 
     parameters = (pointer_to(source_dtype), pointer_to(target_dtype), *[INT64] * 10)
-    return Kernel(f"convert {source_dtype} {target_dtype}", convert, parameters, THREADS)
+    return OldKernel(f"convert {source_dtype} {target_dtype}", convert, parameters, THREADS)
 
 
 def contiguous(queue: Queue, source: DeviceArray, dtype: np.dtype | None = None) -> DeviceArray:

@@ -10,7 +10,7 @@ from numbafp4.compat import import_cuda
 from numbafp4.formats import BlockFormat
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.operands import Packed
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -20,7 +20,7 @@ _RUN = 4
 
 
 @functools.cache
-def factors_kernel(format: BlockFormat, with_scales: bool, gain: float) -> Kernel:
+def factors_kernel(format: BlockFormat, with_scales: bool, gain: float) -> OldKernel:
     multiplier_of, has_global_scale, boost = multiplier_for(format), format.has_global_scale, np.float32(gain)
 
     def find_factors(
@@ -46,7 +46,7 @@ def factors_kernel(format: BlockFormat, with_scales: bool, gain: float) -> Kerne
                 factors[target + span * span_step] = multiply(factor, boost)
 
     arrays = [pointer_to(dtype) for dtype in (np.uint8 if format.scale else np.int32, np.float32, np.float32)]
-    return Kernel(f"factors {format} {with_scales} {gain}", find_factors, (*arrays, *[INT64] * 7), THREADS)
+    return OldKernel(f"factors {format} {with_scales} {gain}", find_factors, (*arrays, *[INT64] * 7), THREADS)
 
 
 def fill_factors(

@@ -3,7 +3,8 @@
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import SIMULATED, inline
+from numbafp4.compat import SIMULATED
+from numbafp4.device.specialise import inline
 from numbafp4.runtime.queue import GPU
 
 # The simulator starts an operating-system thread for each GPU thread.

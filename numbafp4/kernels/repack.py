@@ -10,7 +10,8 @@ import numpy as np
 from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.blocking import Blocking
-from numbafp4.compat import import_cuda, inline
+from numbafp4.compat import import_cuda
+from numbafp4.device.specialise import inline
 from numbafp4.formats import E4M3, E8M0
 from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.factors import fill_factors
@@ -28,7 +29,7 @@ from numbafp4.kernels.slabs import (
     span_of,
 )
 from numbafp4.operands import Packed
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -72,7 +73,7 @@ def _readers(codes: Codes) -> tuple[Callable[..., Int], Callable[..., Int]]:
 
 
 @functools.cache
-def repack_kernel(codes: Codes) -> Kernel:
+def repack_kernel(codes: Codes) -> OldKernel:
     (scale_at, codes_at), store_scale = _readers(codes), scale_coder(codes)[0]
     quarter_words, code_words = codes.quarter_bytes // 4, codes.code_bytes // 4
     slab_words, scale_words = 4 * quarter_words, max(codes.scale_words, 1)
@@ -131,7 +132,7 @@ def repack_kernel(codes: Codes) -> Kernel:
             words[((expert * depth + along) * strips + strip) * slab_words + in_slab] = word
 
     arrays = [pointer_to(dtype) for dtype in (np.uint8, np.uint8, np.int32, np.int32)]
-    return Kernel(f"repack {codes}", repack_words, (*arrays, *[INT64] * 6), THREADS)
+    return OldKernel(f"repack {codes}", repack_words, (*arrays, *[INT64] * 6), THREADS)
 
 
 def size_of(blocking: Blocking) -> int:

@@ -12,14 +12,15 @@ import numpy as np
 
 from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import import_cuda, inline
+from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.mma import Multiply
+from numbafp4.device.specialise import inline
 from numbafp4.formats import ELEMENT_FORMATS
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.slabs import span_of
 from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES
 from numbafp4.operands import Packed
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -29,7 +30,7 @@ _CODE_WORDS, _SCALE_WORDS = LINE_BYTES // 4, LINE_SCALE_BYTES // 4
 
 
 @functools.cache
-def rows_kernel(types: Multiply) -> Kernel:
+def rows_kernel(types: Multiply) -> OldKernel:
     bits, is_packed, block, depth = ELEMENT_FORMATS[types.b].bits, types.is_packed, types.block, types.depth
     has_signs = types.scale == "e4m3"  # the hardware's scales have none, so the codes take them on
 
@@ -68,7 +69,7 @@ def rows_kernel(types: Multiply) -> Kernel:
             words[position] = word
 
     arrays = [pointer_to(dtype) for dtype in (np.uint8, np.uint8, np.int32)]
-    return Kernel(f"scaled rows {types}", lay_out_rows, (*arrays, *[INT64] * 5), THREADS)
+    return OldKernel(f"scaled rows {types}", lay_out_rows, (*arrays, *[INT64] * 5), THREADS)
 
 
 def scaled_rows(queue: Queue, x: Packed, types: Multiply) -> DeviceArray:

@@ -36,7 +36,7 @@ from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
 from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, minimum, select
 from numbafp4.blocking import Blocking
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 from numbafp4.formats import E4M3, E8M0, ElementFormat
 
 STRIP = 64

@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from numbafp4.runtime.kernel import Kernel, Pointer
+from numbafp4.runtime.kernel import TENSOR_MAP_BYTES, Kernel, Pointer, TensorMap
 from numbafp4.runtime.queue import out_of_memory
 
 # This handle means another stream in each thread.
@@ -18,7 +18,6 @@ PER_THREAD_STREAM = 2
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _SLOTS = {"int32": "i4x", "int64": "q", "float32": "f4x", "float64": "d"}
-_TENSOR_MAP_BYTES = 128
 _TENSOR_ITEMS = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
 _TENSOR_LAYOUT = (
     cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -181,7 +180,7 @@ def _tensor_map(pointer: int, rows: int, columns: int, pitch: int, box_rows: int
     u32, u64 = cu.cuuint32_t, cu.cuuint64_t
     sizes = ([u64(columns), u64(rows)], [u64(pitch)], [u32(64), u32(box_rows)], [u32(1), u32(1)])
     encoded = _call(cu.cuTensorMapEncodeTiled(_TENSOR_ITEMS, 2, pointer, *sizes, *_TENSOR_LAYOUT))
-    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
 
 def load_function(cubin: bytes, entry: str, shared_bytes: int) -> Any:
@@ -195,9 +194,10 @@ class Launcher(threading.local):
     """A loaded kernel with a prebuilt argument buffer for each thread that launches it."""
 
     def __init__(self, function: Any, kernel: Kernel) -> None:
-        self.function, self.takes_tensor_map = function, kernel.takes_tensor_map
-        slots = [f"{_TENSOR_MAP_BYTES}s"] if kernel.takes_tensor_map else []
-        slots += [_struct_slot(parameter) for parameter in kernel.parameters]
+        self.function, wanted = function, kernel.launch_config
+        parameters = (TensorMap,) * getattr(kernel, "takes_tensor_map", False) + kernel.parameters
+        self.tensor_maps = [index for index, parameter in enumerate(parameters) if parameter is TensorMap]
+        slots = [_struct_slot(parameter) for parameter in parameters]
         self.layout = struct.Struct("=" + "".join(slots))
         self.buffer = ctypes.create_string_buffer(self.layout.size)
         starts = [struct.calcsize("=" + "".join(slots[:i])) for i in range(len(slots))]
@@ -205,16 +205,16 @@ class Launcher(threading.local):
 
         self.config = config = cu.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = kernel.threads, kernel.shared_bytes
-        if kernel.overlaps:
+        config.blockDimX, config.sharedMemBytes = wanted.threads, wanted.shared_bytes
+        if wanted.uses_pdl:
             overlap = cu.CUlaunchAttribute()
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
 
     def launch(self, blocks: int, stream: int, arguments: list[Any]) -> None:
-        if self.takes_tensor_map:
-            arguments[0] = _tensor_map(*arguments[0])
+        for index in self.tensor_maps:
+            arguments[index] = _tensor_map(*arguments[index])
         config = self.config
         config.gridDimX, config.hStream = blocks, stream
         self.layout.pack_into(self.buffer, 0, *arguments)
@@ -223,4 +223,6 @@ class Launcher(threading.local):
 
 def _struct_slot(parameter: Any) -> str:
     """Every slot is padded to eight bytes, which keeps them all aligned."""
+    if parameter is TensorMap:
+        return f"{TENSOR_MAP_BYTES}s"
     return "Q" if isinstance(parameter, Pointer) else _SLOTS[parameter.name]

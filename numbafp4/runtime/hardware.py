@@ -10,7 +10,7 @@ import numpy as np
 
 from numbafp4.device.ptx.architectures import architecture_of
 from numbafp4.runtime import driver, staging, toolchain
-from numbafp4.runtime.kernel import Kernel
+from numbafp4.runtime.kernel import TensorMap, flattened
 from numbafp4.runtime.queue import GPU, Launch, Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -26,15 +26,22 @@ def open_gpu(ordinal: int) -> tuple[GPU, driver.Context]:
 
 
 @functools.cache
-def _launcher(gpu: GPU, kernel: Kernel) -> driver.Launcher:
+def _launcher(gpu: GPU, kernel: Any) -> driver.Launcher:
     with _loading:  # threads that need a kernel at the same moment compile it once
         return _load(gpu, kernel)
 
 
 @functools.cache
-def _load(gpu: GPU, kernel: Kernel) -> driver.Launcher:
+def _load(gpu: GPU, kernel: Any) -> driver.Launcher:
     cubin = toolchain.build(kernel, gpu.architecture)
-    return driver.Launcher(driver.load_function(cubin, toolchain.ENTRY, kernel.shared_bytes), kernel)
+    function = driver.load_function(cubin, toolchain.ENTRY, kernel.launch_config.shared_bytes)
+    return driver.Launcher(function, kernel)
+
+
+def _raw(argument: Any) -> Any:
+    if type(argument) is TensorMap:
+        return (argument.array.pointer, *argument[1:])
+    return argument.pointer if type(argument) is DeviceArray else 0 if argument is None else argument
 
 
 class HardwareQueue(Queue):
@@ -53,13 +60,10 @@ class HardwareQueue(Queue):
             if self._displaced:
                 self._context.leave()
 
-    def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
         if blocks:
-            values = [a.pointer if type(a) is DeviceArray else 0 if a is None else a for a in arguments]
-            if kernel.takes_tensor_map:
-                values[0] = (arguments[0].array.pointer, *arguments[0][1:])
-            launcher = _launcher(self.gpu, kernel)
-            launcher.launch(blocks, self.stream, values)
+            launcher, arguments = _launcher(self.gpu, kernel), flattened(arguments)
+            launcher.launch(blocks, self.stream, [_raw(argument) for argument in arguments])
             self._steps.append((launcher, blocks, arguments))
 
     @contextlib.contextmanager

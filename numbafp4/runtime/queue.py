@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from numbafp4.runtime.kernel import Kernel
 from numbafp4.runtime.views import DeviceArray, View
 
 
@@ -50,8 +49,8 @@ class Queue(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
-        """Pointer parameters take a DeviceArray or None. A TensorMap, if the kernel has one, goes first."""
+    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+        """Queue a kernel with its `params` record, in which pointers are DeviceArrays or None."""
 
     @abstractmethod
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray: ...

@@ -7,8 +7,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-
-import numba
+from typing import Any
 
 from numbafp4 import compat
 from numbafp4.device.ptx.architectures import compute_capability
@@ -16,7 +15,7 @@ from numbafp4.device.ptx.assembly import PATCH_GUARD, check_architecture, stand_
 from numbafp4.device.ptx.asynchronous import TENSOR_MAP_PARAMETER
 from numbafp4.device.ptx.memory import SHARED_DECLARATION
 from numbafp4.runtime import cache
-from numbafp4.runtime.kernel import Kernel, Pointer
+from numbafp4.runtime.kernel import TENSOR_MAP_BYTES, Kernel, TensorMap
 
 ENTRY = "numbafp4_kernel"
 INSTALL_HINT = "install numbafp4 with its cu12 or cu13 extra"
@@ -61,9 +60,9 @@ def find_toolchain() -> Toolchain:
     return Toolchain(nvvm, Path(ptxas))
 
 
-def build(kernel: Kernel, architecture: str) -> bytes:
+def build(kernel: Any, architecture: str) -> bytes:
     """The kernel's cubin, from the disk cache if it is there."""
-    if kernel.signature is not None:
+    if not kernel.is_ours:
         return finished(compile_kernel(kernel, architecture), architecture)
     key = f"{kernel.name} {architecture} {find_toolchain().identity}"
     cubin = cache.load(key)
@@ -88,21 +87,32 @@ def finished(ptx: str, architecture: str) -> bytes:
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> str:
-    types = list(kernel.signature or map(_numba_type, kernel.parameters))
-    bounds = (kernel.threads, kernel.resident_blocks)
-    ptx = compat.compile_ptx(kernel.function, types, compute_capability(architecture), bounds)
+    """Return the kernel's PTX, with the declarations added that Numba cannot make."""
+    config = kernel.launch_config
+    bounds = (config.threads, config.resident_blocks)
+    ptx = compat.compile_ptx(*kernel.for_numba(), compute_capability(architecture), bounds)
     check_architecture(ptx, architecture)
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
     ptx = ptx.replace(mangled, ENTRY).replace(PATCH_GUARD, "")
-    if kernel.takes_tensor_map:
+    if getattr(kernel, "takes_tensor_map", False):
         ptx = ptx.replace(f".entry {ENTRY}(", f".entry {ENTRY}(\n\t{TENSOR_MAP_PARAMETER},")
-    if kernel.cluster > 1:
-        ptx = ptx.replace(
-            ".maxntid", f".explicitcluster\n.reqnctapercluster {kernel.cluster}, 1, 1\n.maxntid", 1
-        )
-    if kernel.shared_bytes:
+    for index, parameter in enumerate(kernel.parameters):
+        if parameter is TensorMap:
+            ptx = _with_tensor_map(ptx, f"{ENTRY}_param_{index}")
+    if config.cluster > 1:
+        directives = f".explicitcluster\n.reqnctapercluster {config.cluster}, 1, 1"
+        ptx = ptx.replace(".maxntid", f"{directives}\n.maxntid", 1)
+    if config.shared_bytes:
         ptx = ptx.replace(".address_size 64", f".address_size 64\n{SHARED_DECLARATION}", 1)
     return ptx
+
+
+def _with_tensor_map(ptx: str, name: str) -> str:
+    """Turn a 64-bit parameter into a tensor map that is passed by value, and its loads into its address."""
+    ptx = re.sub(rf"\.param \.[ub]64 {name}\b", f".param .align 64 .b8 {name}[{TENSOR_MAP_BYTES}]", ptx)
+    return re.sub(
+        rf"ld\.param\.[ub]64\s+(%\w+), \[{name}\];", rf"mov.u64 \1, {name}; cvta.param.u64 \1, \1;", ptx
+    )
 
 
 def assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
@@ -121,11 +131,3 @@ def assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
             f"read its PTX. Take both from one toolkit: {INSTALL_HINT}, in an environment of its own"
         )
     raise RuntimeError(f"ptxas could not assemble a kernel for {architecture}:\n{run.stderr}")
-
-
-def _numba_type(parameter: object) -> object:
-    if not isinstance(parameter, Pointer):
-        return numba.from_dtype(parameter)
-    if parameter.items is None:
-        return numba.int64
-    return numba.types.CPointer(numba.from_dtype(parameter.items))

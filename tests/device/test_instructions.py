@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from numbafp4.arithmetic.primitives import bits_of, float_of, i32
-from numbafp4.compat import inline
 from numbafp4.device.ptx import copies, mma, packed, warp
 from numbafp4.device.ptx.architectures import FROM_ADA
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.words import clamped, permute_bytes
+from numbafp4.device.specialise import inline
 from numbafp4.runtime.devices import open_queue
-from numbafp4.runtime.kernel import ADDRESS, Kernel
+from numbafp4.runtime.kernel import ADDRESS, OldKernel
 from tests.machine import ModelQueue
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +32,7 @@ def assert_model_is_right(name, step, words):
     def run(queue):
         result = np.zeros((BLOCKS * THREADS, 4), np.int32)
         target = queue.resident(result)
-        described = Kernel(f"test of {name}", kernel, (ADDRESS, ADDRESS), THREADS, 32 * THREADS)
+        described = OldKernel(f"test of {name}", kernel, (ADDRESS, ADDRESS), THREADS, 32 * THREADS)
         queue.launch(described, BLOCKS, queue.resident(words), target)
         queue.download(target, result)
         return result

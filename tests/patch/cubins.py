@@ -10,7 +10,7 @@ from numbafp4.device.ptx.assembly import B32, instruction
 from numbafp4.device.ptx.memory import load_words, store_words
 from numbafp4.device.ptx.warp import thread_index
 from numbafp4.runtime import toolchain
-from numbafp4.runtime.kernel import ADDRESS, Kernel
+from numbafp4.runtime.kernel import ADDRESS, OldKernel
 
 _NAMES = [f"{letter}{i}" for letter in "dab" for i in range(4)]
 _SUMS = "{d0, d1, d2, d3}"
@@ -62,7 +62,7 @@ def template():
         at = words + 48 * thread_index()
         store(at, placeholder(load(at), load(at + 16), load(at + 32)))
 
-    return Kernel("patcher's test", kernel, (ADDRESS,), 32)
+    return OldKernel("patcher's test", kernel, (ADDRESS,), 32)
 
 
 @functools.cache

@@ -9,10 +9,10 @@ import numpy as np
 from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.floats import BFLOAT16
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import inline
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, FROM_ADA
 from numbafp4.device.ptx.assembly import B32, F32, Spelling, instruction, register_list
 from numbafp4.device.ptx.machine import current_thread
+from numbafp4.device.specialise import inline
 from numbafp4.formats import ELEMENT_FORMATS
 
 _PLAIN = {"bf16": BFLOAT16, "s8": np.int8, "u8": np.uint8}

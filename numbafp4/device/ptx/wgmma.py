@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import inline
 from numbafp4.device.ptx.architectures import HOPPER
 from numbafp4.device.ptx.assembly import B32, F32, Operand, instruction, no_model, register_list
 from numbafp4.device.ptx.mma import BF16, Multiply
+from numbafp4.device.specialise import inline
 
 # A descriptor's high word: the 128-byte swizzle, and 1024 bytes from one group of eight rows to the next.
 _SWIZZLED_ROWS = 1 << 30 | 1024 >> 4

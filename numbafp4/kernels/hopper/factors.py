@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32, minimum
-from numbafp4.compat import inline
 from numbafp4.device.ptx import asynchronous as tma
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.mma import load_matrices
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.ring import Position, ring_for
 from numbafp4.kernels.hopper.tile import HopperTile

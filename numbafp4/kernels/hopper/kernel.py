@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import import_cuda, inline
+from numbafp4.compat import import_cuda
 from numbafp4.device.ptx import asynchronous
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.warp import from_lane, sync_warp
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.cost import choose_tile
 from numbafp4.kernels.hopper.mainloop import idle_loop, mainloop
@@ -20,7 +21,7 @@ from numbafp4.kernels.tensor import shell
 from numbafp4.kernels.tensor.schedule import rounded_rows
 from numbafp4.kernels.tensor.teams import Role, gather_sums
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.runtime.kernel import INT32, Kernel, TensorMap
+from numbafp4.runtime.kernel import INT32, OldKernel, TensorMap
 from numbafp4.runtime.queue import Queue
 from numbafp4.unroll import for_each_group
 
@@ -47,7 +48,7 @@ def _register_handover(tile: HopperTile, variant: Variant) -> tuple[Callable[[],
 
 
 @functools.cache
-def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
+def gemm_kernel(tile: HopperTile, variant: Variant) -> OldKernel:
     consumers, most_strips, has_teams, is_paired = (
         tile.consumers,
         tile.strips,
@@ -122,7 +123,7 @@ def gemm_kernel(tile: HopperTile, variant: Variant) -> Kernel:
             role = Role(i32(warpgroup - team * most_strips), team, i32(thread & 127))
             consumer(problem, role)
 
-    return Kernel(
+    return OldKernel(
         f"hopper gemm {tile} {variant}",
         shell.entry_point(body),
         (INT32, INT32, INT32, *shell.PARAMETERS),

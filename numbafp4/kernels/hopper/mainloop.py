@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32, select
-from numbafp4.compat import inline
 from numbafp4.device.ptx import wgmma
 from numbafp4.device.ptx.assembly import B32, F32
 from numbafp4.device.ptx.asynchronous import barrier_wait
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.factors import promoter
 from numbafp4.kernels.hopper.ring import Position, ring_for

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32, minimum
-from numbafp4.compat import inline
 from numbafp4.device.ptx import asynchronous as tma
 from numbafp4.device.ptx.warp import block_count, block_index
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.factors import channel_copier, token_feeder
 from numbafp4.kernels.hopper.ring import Position, first_position, ring_for

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.primitives import Int, i32, select
-from numbafp4.compat import inline
 from numbafp4.device.ptx import asynchronous
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.warp import block_index, sync_warp
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.tensor.schedule import Work
 

@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32, maximum
-from numbafp4.compat import inline
 from numbafp4.device.ptx import asynchronous
 from numbafp4.device.ptx.architectures import FROM_HOPPER
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.warp import block_count, block_index, from_lane, thread_index
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import pieces
 from numbafp4.kernels.mma.mainloop import mainloop
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile, choose_tile, fitted
@@ -17,7 +17,7 @@ from numbafp4.kernels.tensor import shell
 from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
 from numbafp4.kernels.tensor.teams import Role, gather_sums
 from numbafp4.kernels.tensor.variant import Variant
-from numbafp4.runtime.kernel import ADDRESS, INT64, Kernel
+from numbafp4.runtime.kernel import ADDRESS, INT64, OldKernel
 from numbafp4.runtime.queue import Queue
 from numbafp4.unroll import collect, for_each_group, map_values
 
@@ -42,7 +42,7 @@ def _even_takers(tiles: Int) -> Int:
 
 
 @functools.cache
-def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
+def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> OldKernel:
     # A narrower tile takes as long here, so the last wave keeps its width.
     survey, locate = scheduler(tile.tokens, STEP, tile.strips, narrows_tail=False)
     epilogue = shell.epilogue_of(variant)
@@ -84,7 +84,7 @@ def gemm_kernel(tile: MmaTile, variant: Variant, overlaps: bool) -> Kernel:
             index = i32(index + takers)
 
     name, parameters = f"mma gemm {tile} {variant}", (ADDRESS, INT64, INT64, *shell.PARAMETERS)
-    return Kernel(
+    return OldKernel(
         name,
         shell.entry_point(body),
         parameters,

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32, minimum, select
-from numbafp4.compat import inline
 from numbafp4.device.ptx import mma
 from numbafp4.device.ptx.copies import wait_for_copies
 from numbafp4.device.ptx.memory import load_words, shared_base
 from numbafp4.device.ptx.warp import sync_threads
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import pieces
 from numbafp4.kernels.mma.pipeline import line_copier, swizzled
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile

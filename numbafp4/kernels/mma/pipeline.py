@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum
-from numbafp4.compat import inline
 from numbafp4.device.ptx.copies import CHUNK, commit_copies, copy_if_less
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.mma.tile import THREADS, MmaTile
 from numbafp4.kernels.tensor.lines import Source, source_finder
 from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES, Variant

@@ -8,10 +8,11 @@ import numpy as np
 from numbafp4.arithmetic.digits import Alphabet, crt_modulus, crt_weight, joiner
 from numbafp4.arithmetic.modular import NARROW, add, described, modulus_of
 from numbafp4.arithmetic.primitives import i64, u64
-from numbafp4.compat import import_cuda, inline
+from numbafp4.compat import import_cuda
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import THREADS, blocks_for, pieces, quotient
 from numbafp4.kernels.modular import MODULUS
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 from numbafp4.schemes import Scheme
@@ -33,7 +34,7 @@ class Table(NamedTuple):
 
 
 @functools.cache
-def table_kernel() -> Kernel:
+def table_kernel() -> OldKernel:
     def fill_table(
         counts: Items,
         moduli: Items,
@@ -52,7 +53,7 @@ def table_kernel() -> Kernel:
             )
             weights[index] = i64(crt_weight(index, residues, modulus_of(p, reciprocal, fixed_reciprocal)))
 
-    return Kernel("modular table", fill_table, (*[_WORDS] * 3, *[INT64] * 2, *MODULUS), THREADS)
+    return OldKernel("modular table", fill_table, (*[_WORDS] * 3, *[INT64] * 2, *MODULUS), THREADS)
 
 
 def fill_table(queue: Queue, scheme: Scheme, rows: int, table: Table) -> None:
@@ -69,7 +70,7 @@ def fill_table(queue: Queue, scheme: Scheme, rows: int, table: Table) -> None:
 
 
 @functools.cache
-def join_kernel(alphabet: Alphabet, sums_dtype: np.dtype, itemsize: int, is_narrow: bool) -> Kernel:
+def join_kernel(alphabet: Alphabet, sums_dtype: np.dtype, itemsize: int, is_narrow: bool) -> OldKernel:
     start, absorb, finish = joiner(alphabet, is_narrow)
 
     @inline
@@ -108,7 +109,7 @@ def join_kernel(alphabet: Alphabet, sums_dtype: np.dtype, itemsize: int, is_narr
             store_all(states, (out, row * out_pitch + column, out_pitch, rows - row, adds, join))
 
     arrays = (pointer_to(sums_dtype), _WORDS, pointer_to(f"u{itemsize}"))
-    return Kernel(
+    return OldKernel(
         f"join {alphabet} {sums_dtype} {itemsize} {is_narrow}",
         join_sums,
         (*arrays, *[INT64] * 7, *MODULUS),

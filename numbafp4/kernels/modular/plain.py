@@ -15,7 +15,7 @@ from numbafp4.arithmetic.primitives import u64
 from numbafp4.compat import import_cuda
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.modular import MODULUS
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 from numbafp4.schemes import spans
@@ -24,7 +24,7 @@ cuda = import_cuda()
 
 
 @functools.cache
-def plain_kernel(a_dtype: np.dtype, b_dtype: np.dtype, itemsize: int) -> Kernel:
+def plain_kernel(a_dtype: np.dtype, b_dtype: np.dtype, itemsize: int) -> OldKernel:
     def multiply_plainly(
         a: Items,
         b: Items,
@@ -47,7 +47,7 @@ def plain_kernel(a_dtype: np.dtype, b_dtype: np.dtype, itemsize: int) -> Kernel:
             out[index] = add(total, u64(out[index]), modulus) if adds else total
 
     arrays = [pointer_to(dtype) for dtype in (a_dtype, b_dtype, f"u{itemsize}")]
-    return Kernel(
+    return OldKernel(
         f"plain {a_dtype} {b_dtype} {itemsize}", multiply_plainly, (*arrays, *[INT64] * 8, *MODULUS), THREADS
     )
 

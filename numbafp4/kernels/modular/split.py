@@ -17,11 +17,12 @@ from numbafp4.arithmetic.modular import (
     scale_and_add_narrow,
 )
 from numbafp4.arithmetic.primitives import Int, i32, i64, u64
-from numbafp4.compat import import_cuda, inline
+from numbafp4.compat import import_cuda
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import THREADS, blocks_for, quotient
 from numbafp4.kernels.modular import MODULUS
 from numbafp4.kernels.slabs import SLAB_K, STRIP
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 from numbafp4.schemes import Scheme
@@ -105,7 +106,7 @@ def _loader(dtype: np.dtype, width: int) -> Callable[..., tuple]:
 
 
 @functools.cache
-def split_kernel(alphabet: Alphabet, layout: str, dtype: np.dtype, is_narrow: bool) -> Kernel:
+def split_kernel(alphabet: Alphabet, layout: str, dtype: np.dtype, is_narrow: bool) -> OldKernel:
     (start, next_digit), base = splitter(alphabet), alphabet.base
     place, width = (_place_in_slabs, 4) if layout == SLABS else (_place_in_rows, RUN)
     code_of, bits = (_halved_code, 4) if layout == NIBBLES else (inline(lambda digit: digit & 0xFF), 8)
@@ -154,7 +155,7 @@ def split_kernel(alphabet: Alphabet, layout: str, dtype: np.dtype, is_narrow: bo
                     rests = rests_of(pairs, 0)
 
     arrays = (pointer_to(dtype), pointer_to(f"u{bits}"))
-    return Kernel(
+    return OldKernel(
         f"split {alphabet} {layout} {dtype} {is_narrow}",
         split,
         (*arrays, *[INT64] * 11, *MODULUS),

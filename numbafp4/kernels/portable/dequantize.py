@@ -15,7 +15,7 @@ from numbafp4.formats import BlockFormat
 from numbafp4.kernels import convert
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.portable import hadamard
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -23,7 +23,7 @@ cuda = import_cuda()
 
 
 @functools.cache
-def dequantize_kernel(format: BlockFormat, dtype: np.dtype) -> Kernel:
+def dequantize_kernel(format: BlockFormat, dtype: np.dtype) -> OldKernel:
     decode, multiplier_of, write = decoder(format.element), multiplier_for(format), writer(dtype)
     bits, has_global_scale = format.element.bits, format.has_global_scale
 
@@ -55,7 +55,7 @@ def dequantize_kernel(format: BlockFormat, dtype: np.dtype) -> Kernel:
     arrays = [
         pointer_to(d) for d in (np.uint8, np.int32 if format.scale is None else np.uint8, FLOAT32, dtype)
     ]
-    return Kernel(f"dequantize {format} {dtype}", decode_blocks, (*arrays, *[INT64] * 8), THREADS)
+    return OldKernel(f"dequantize {format} {dtype}", decode_blocks, (*arrays, *[INT64] * 8), THREADS)
 
 
 def dequantize(

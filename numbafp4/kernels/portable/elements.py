@@ -10,12 +10,13 @@ from numbafp4.arithmetic.elements import RANDOM_BITS, decoder, encoder
 from numbafp4.arithmetic.floats import exact_reader, writer
 from numbafp4.arithmetic.philox import random_field
 from numbafp4.arithmetic.primitives import Float, Int, i32
-from numbafp4.compat import import_cuda, inline
+from numbafp4.compat import import_cuda
 from numbafp4.device.ptx import convert
+from numbafp4.device.specialise import inline
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.rounding import Rounding
-from numbafp4.runtime.kernel import INT64, Items, Kernel, Parameter, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, Parameter, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -78,7 +79,7 @@ def value_encoder(rounder: Rounder) -> Callable[[Float, Int, Any], Int]:
 
 
 @functools.cache
-def encode_kernel(dtype: np.dtype, rounder: Rounder) -> Kernel:
+def encode_kernel(dtype: np.dtype, rounder: Rounder) -> OldKernel:
     read, encode = exact_reader(dtype), value_encoder(rounder)
 
     def encode_values(
@@ -88,18 +89,18 @@ def encode_kernel(dtype: np.dtype, rounder: Rounder) -> Kernel:
             codes[position] = encode(read(x[position]), position, (bits, seed, offset))
 
     parameters = (pointer_to(dtype), _BYTES, INT64, INT64, *rounder.parameters)
-    return Kernel(f"encode values {dtype} {rounder}", encode_values, parameters, THREADS)
+    return OldKernel(f"encode values {dtype} {rounder}", encode_values, parameters, THREADS)
 
 
 @functools.cache
-def decode_kernel(element: ElementFormat, dtype: np.dtype) -> Kernel:
+def decode_kernel(element: ElementFormat, dtype: np.dtype) -> OldKernel:
     decode, write = decoder(element), writer(dtype)
 
     def decode_codes(codes: Items, out: Items, first: int, count: int) -> None:
         for position in range(first + cuda.grid(1), count, cuda.gridsize(1)):
             out[position] = write(decode(codes[position]))
 
-    return Kernel(
+    return OldKernel(
         f"decode {element} {dtype}", decode_codes, (_BYTES, pointer_to(dtype), INT64, INT64), THREADS
     )
 

@@ -12,12 +12,13 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import FLOAT32, reader, writer
 from numbafp4.arithmetic.primitives import Float, Int, add, float_of, multiply
-from numbafp4.compat import import_cuda, inline
+from numbafp4.compat import import_cuda
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.grid import SHARED_REQUESTS
 from numbafp4.kernels.product import Product
 from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_K, STRIP, WHOLE, Codes, weight_reader
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import GPU, Queue
 
 cuda = import_cuda()
@@ -56,7 +57,7 @@ def _clamp(value: Int, low: int, high: int) -> int:
 @functools.cache
 def gemm_kernel(
     tile: PortableTile, codes: Codes, x_dtype: np.dtype, groups_dtype: np.dtype, out_dtype: np.dtype
-) -> Kernel:
+) -> OldKernel:
     tile_rows, row_threads, channel_threads = tile.rows, tile.row_threads, tile.channel_threads
     threads = row_threads * channel_threads
     own_rows, own_channels = tile_rows // row_threads, STRIP // channel_threads
@@ -163,7 +164,7 @@ def gemm_kernel(
 
     arrays = [pointer_to(dtype) for dtype in (x_dtype, np.int32, groups_dtype, FLOAT32, out_dtype)]
     name = f"portable gemm {tile} {codes} {x_dtype} {groups_dtype} {out_dtype}"
-    return Kernel(name, portable_gemm, (*arrays, *[INT64] * 9), threads)
+    return OldKernel(name, portable_gemm, (*arrays, *[INT64] * 9), threads)
 
 
 def multiply_grouped(queue: Queue, product: Product, forced: PortableTile | None) -> None:

@@ -8,7 +8,7 @@ from numbafp4.arithmetic.hadamard import rotate_back_in_place, rotate_in_place
 from numbafp4.blocking import HADAMARD_SIZE
 from numbafp4.compat import import_cuda
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -16,14 +16,14 @@ cuda = import_cuda()
 
 
 @functools.cache
-def rotate_kernel(back: bool) -> Kernel:
+def rotate_kernel(back: bool) -> OldKernel:
     rotate_run = rotate_back_in_place if back else rotate_in_place
 
     def rotate_runs(values: Items, runs: int) -> None:
         for run in range(cuda.grid(1), runs, cuda.gridsize(1)):
             rotate_run(values, run * HADAMARD_SIZE)
 
-    return Kernel(f"rotate {back=}", rotate_runs, (pointer_to(np.float32), INT64), THREADS)
+    return OldKernel(f"rotate {back=}", rotate_runs, (pointer_to(np.float32), INT64), THREADS)
 
 
 def rotate(queue: Queue, values: DeviceArray, back: bool) -> None:

@@ -9,7 +9,7 @@ from numbafp4.arithmetic.primitives import i32, maximum
 from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -19,7 +19,7 @@ _SEGMENT = 32
 
 
 @functools.cache
-def maxima_kernel(dtype: np.dtype) -> Kernel:
+def maxima_kernel(dtype: np.dtype) -> OldKernel:
     read = reader(dtype)
 
     def segment_maxima(
@@ -44,7 +44,7 @@ def maxima_kernel(dtype: np.dtype) -> Kernel:
                     largest = maximum(largest, bits)
             maxima[index] = largest
 
-    return Kernel(
+    return OldKernel(
         f"maxima {dtype}", segment_maxima, (pointer_to(dtype), pointer_to(np.int32), *[INT64] * 7), THREADS
     )
 

@@ -8,9 +8,10 @@ import numpy as np
 from numbafp4.arithmetic.activations import activation, pairing
 from numbafp4.arithmetic.floats import reader, writer
 from numbafp4.arithmetic.primitives import Float, add, divide, multiply
-from numbafp4.compat import SIMULATED, import_cuda, inline
+from numbafp4.compat import SIMULATED, import_cuda
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import THREADS, blocks_for, quotient
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 from numbafp4.unroll import collect, fold, for_each_group, map_groups, reduce_values
@@ -30,7 +31,7 @@ def _sigmoid(x: Float) -> Float:
 
 
 @functools.cache
-def activate_kernel(name: str, dtype: np.dtype) -> Kernel:
+def activate_kernel(name: str, dtype: np.dtype) -> OldKernel:
     activate_pair, write = activation(name, _sigmoid), writer(dtype)
 
     def activate_rows(hidden: Items, out: Items, rows: int, width: int, step: int, distance: int) -> None:
@@ -40,11 +41,11 @@ def activate_kernel(name: str, dtype: np.dtype) -> Kernel:
                 out[row * width + column] = write(activate_pair(hidden[gate], hidden[gate + distance]))
 
     parameters = (pointer_to(np.float32), pointer_to(dtype), *[INT64] * 4)
-    return Kernel(f"activate {name} {dtype}", activate_rows, parameters, THREADS)
+    return OldKernel(f"activate {name} {dtype}", activate_rows, parameters, THREADS)
 
 
 @functools.cache
-def combine_kernel(source_dtype: np.dtype, share_dtype: np.dtype, dtype: np.dtype, items: int) -> Kernel:
+def combine_kernel(source_dtype: np.dtype, share_dtype: np.dtype, dtype: np.dtype, items: int) -> OldKernel:
     """A thread takes a few words of a token, each a single item or four of 16 bits."""
     read, read_share, write = reader(source_dtype), reader(share_dtype), writer(dtype)
     zeros = (np.float32(0),) * items * _WORDS
@@ -96,7 +97,7 @@ def combine_kernel(source_dtype: np.dtype, share_dtype: np.dtype, dtype: np.dtyp
     source, target = (source_dtype, dtype) if items == 1 else (INT64, INT64)
     arrays = [pointer_to(item) for item in (source, np.int32, share_dtype, target)]
     name = f"combine {source_dtype} {share_dtype} {dtype} {items}"
-    return Kernel(name, combine_experts, (*arrays, *[INT64] * 3), THREADS)
+    return OldKernel(name, combine_experts, (*arrays, *[INT64] * 3), THREADS)
 
 
 def activate(queue: Queue, hidden: DeviceArray, name: str, out: DeviceArray) -> None:

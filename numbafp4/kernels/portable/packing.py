@@ -10,7 +10,7 @@ from numbafp4.compat import import_cuda
 from numbafp4.formats import ElementFormat, packing_group
 from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -20,7 +20,7 @@ _PARAMETERS = (pointer_to(np.uint8), pointer_to(np.uint8), INT64, INT64, INT64)
 
 
 @functools.cache
-def pack_kernel(element: ElementFormat) -> Kernel:
+def pack_kernel(element: ElementFormat) -> OldKernel:
     bits, (group, group_bytes) = element.bits, packing_group(element)
 
     def pack_groups(codes: Items, data: Items, count: int, columns: int, groups: int) -> None:
@@ -30,16 +30,16 @@ def pack_kernel(element: ElementFormat) -> Kernel:
                 word = i32(word | (i32(codes[row * columns + first + i]) & (1 << bits) - 1) << bits * i)
             store_group(data, index * group_bytes, group_bytes, word)
 
-    return Kernel(f"pack {bits}", pack_groups, _PARAMETERS, THREADS)
+    return OldKernel(f"pack {bits}", pack_groups, _PARAMETERS, THREADS)
 
 
 @functools.cache
-def unpack_kernel(bits: int) -> Kernel:
+def unpack_kernel(bits: int) -> OldKernel:
     def unpack_codes(data: Items, codes: Items, count: int, columns: int, row_bytes: int) -> None:
         for position in range(cuda.grid(1), count, cuda.gridsize(1)):
             codes[position] = code_in_row(data, position // columns * row_bytes, position % columns, bits)
 
-    return Kernel(f"unpack {bits}", unpack_codes, _PARAMETERS, THREADS)
+    return OldKernel(f"unpack {bits}", unpack_codes, _PARAMETERS, THREADS)
 
 
 def pack(queue: Queue, codes: DeviceArray, element: ElementFormat, data: DeviceArray) -> None:

@@ -11,7 +11,8 @@ from numbafp4.arithmetic.packing import store_group
 from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, i32
 from numbafp4.arithmetic.scales import FOUR_OVER_SIX, is_nan, recipe_for, scaled_to_four, squared_error
 from numbafp4.blocking import Blocking
-from numbafp4.compat import import_cuda, inline
+from numbafp4.compat import import_cuda
+from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat, packing_group
 from numbafp4.kernels import convert
 from numbafp4.kernels.amax import Amax, global_rule
@@ -20,7 +21,7 @@ from numbafp4.kernels.portable import hadamard
 from numbafp4.kernels.portable.elements import Rounder, value_encoder
 from numbafp4.kernels.portable.maxima import block_maxima, matrix_maxima
 from numbafp4.rounding import Rounding
-from numbafp4.runtime.kernel import INT32, INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT32, INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -47,7 +48,7 @@ def _error_summer(format: BlockFormat, dtype: np.dtype) -> Callable[[Items, Any,
 
 
 @functools.cache
-def scales_kernel(format: BlockFormat, recipe: str, dtype: np.dtype) -> Kernel:
+def scales_kernel(format: BlockFormat, recipe: str, dtype: np.dtype) -> OldKernel:
     matrix_rule, block_rule = global_rule(format, recipe), recipe_for(format, recipe).block
     has_global_scale, repeats_scales = format.has_global_scale, format.scale is not None
     tries_four, total_error = recipe == FOUR_OVER_SIX, _error_summer(format, dtype)
@@ -96,11 +97,11 @@ def scales_kernel(format: BlockFormat, recipe: str, dtype: np.dtype) -> Kernel:
 
     scales = pointer_to(np.uint8 if repeats_scales else np.int32)
     parameters = (pointer_to(dtype), _FLOATS, _FLOATS, scales, _FLOATS, _FLOATS, INT32, *[INT64] * 8)
-    return Kernel(f"scales {format} {recipe} {dtype}", choose_scales, parameters, THREADS)
+    return OldKernel(f"scales {format} {recipe} {dtype}", choose_scales, parameters, THREADS)
 
 
 @functools.cache
-def codes_kernel(format: BlockFormat, recipe: str, dtype: np.dtype, rounder: Rounder) -> Kernel:
+def codes_kernel(format: BlockFormat, recipe: str, dtype: np.dtype, rounder: Rounder) -> OldKernel:
     read, apply, encode = reader(dtype), recipe_for(format, recipe).apply, value_encoder(rounder)
     code_bits, (group, group_bytes) = format.element.bits, packing_group(format.element)
 
@@ -131,7 +132,7 @@ def codes_kernel(format: BlockFormat, recipe: str, dtype: np.dtype, rounder: Rou
             store_group(data, index * group_bytes, group_bytes, word)
 
     parameters = (pointer_to(dtype), _FLOATS, pointer_to(np.uint8), *[INT64] * 7, *rounder.parameters)
-    return Kernel(f"codes {format} {recipe} {dtype} {rounder}", encode_blocks, parameters, THREADS)
+    return OldKernel(f"codes {format} {recipe} {dtype} {rounder}", encode_blocks, parameters, THREADS)
 
 
 def quantize(

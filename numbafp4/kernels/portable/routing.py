@@ -10,9 +10,10 @@ import math
 
 import numpy as np
 
-from numbafp4.compat import SIMULATED, import_cuda, inline
+from numbafp4.compat import SIMULATED, import_cuda
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import SHARED_REQUESTS, quotient
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 from numbafp4.unroll import collect, for_each_group
@@ -39,7 +40,7 @@ def _block_sum(own: int) -> int:
 
 
 @functools.cache
-def count_kernel(dtype: np.dtype) -> Kernel:
+def count_kernel(dtype: np.dtype) -> OldKernel:
     def count_chunks(
         ids: Items, table: Items, slots: int, chunk_size: int, chunks: int, experts: int
     ) -> None:
@@ -62,7 +63,9 @@ def count_kernel(dtype: np.dtype) -> Kernel:
         if first + thread <= experts:
             table[(first + thread) * chunks + chunk] = below
 
-    return Kernel(f"count chunks {dtype}", count_chunks, (pointer_to(dtype), _WORDS, *[INT64] * 4), _THREADS)
+    return OldKernel(
+        f"count chunks {dtype}", count_chunks, (pointer_to(dtype), _WORDS, *[INT64] * 4), _THREADS
+    )
 
 
 @inline
@@ -82,7 +85,7 @@ _load_items, _store_items = collect(_load_item, _LOADS), for_each_group(_store_i
 
 
 @functools.cache
-def gather_kernel(dtype: np.dtype, unit: np.dtype) -> Kernel:
+def gather_kernel(dtype: np.dtype, unit: np.dtype) -> OldKernel:
     def gather_tokens(
         x: Items,
         ids: Items,
@@ -127,7 +130,7 @@ def gather_kernel(dtype: np.dtype, unit: np.dtype) -> Kernel:
             _store_items(_load_items((x, source, first, length)), (tokens, row * length, first, length))
 
     parameters = (pointer_to(unit), pointer_to(dtype), _WORDS, pointer_to(unit), _WORDS, _WORDS, *[INT64] * 6)
-    return Kernel(f"gather {dtype} {unit}", gather_tokens, parameters, _THREADS)
+    return OldKernel(f"gather {dtype} {unit}", gather_tokens, parameters, _THREADS)
 
 
 def sort_by_expert(

@@ -9,7 +9,7 @@ from numbafp4.arithmetic.swizzles import Layout
 from numbafp4.compat import import_cuda
 from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.runtime.kernel import INT64, Items, Kernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -17,7 +17,7 @@ cuda = import_cuda()
 
 
 @functools.cache
-def swizzle_kernel(layout: Layout, to_swizzled: bool) -> Kernel:
+def swizzle_kernel(layout: Layout, to_swizzled: bool) -> OldKernel:
     position_of = layout.position
 
     def move_scales(
@@ -32,7 +32,7 @@ def swizzle_kernel(layout: Layout, to_swizzled: bool) -> Kernel:
                 plain[index] = swizzled[position]
 
     parameters = (pointer_to(np.uint8), pointer_to(np.uint8), INT64, INT64, INT64, INT64)
-    return Kernel(f"swizzle {layout.name} {to_swizzled}", move_scales, parameters, THREADS)
+    return OldKernel(f"swizzle {layout.name} {to_swizzled}", move_scales, parameters, THREADS)
 
 
 def rearrange(

@@ -14,9 +14,9 @@ from numbafp4.arithmetic.elements import RANDOM_BITS, decoder, encoder, magnitud
 from numbafp4.arithmetic.packing import respacer
 from numbafp4.arithmetic.philox import COUNTER_BITS, generator
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, multiply, select
-from numbafp4.compat import inline
 from numbafp4.device.ptx import convert
 from numbafp4.device.ptx.words import append_sign, clamped, clamped_magnitude, wide_product
+from numbafp4.device.specialise import inline
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.streaming.patches import RUN
 from numbafp4.unroll import collect, fold, map_groups, map_values

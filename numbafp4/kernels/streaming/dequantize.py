@@ -10,8 +10,8 @@ from numbafp4.arithmetic.hadamard import rotate_back
 from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, minimum, multiply
 from numbafp4.arithmetic.scales import multiplier_for, safe_multiplier, scaled_value
 from numbafp4.blocking import Blocking
-from numbafp4.compat import inline
 from numbafp4.device.ptx.memory import load_integer
+from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat
 from numbafp4.kernels.streaming import patches
 from numbafp4.kernels.streaming.codec import run_decoder
@@ -28,7 +28,7 @@ from numbafp4.kernels.streaming.patches import (
     position_of,
 )
 from numbafp4.kernels.streaming.transfer import patch_storer, quad_loader
-from numbafp4.runtime.kernel import ADDRESS, INT32, Kernel
+from numbafp4.runtime.kernel import ADDRESS, INT32, OldKernel
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 from numbafp4.unroll import collect, map_values
@@ -59,7 +59,7 @@ def scale_shifts(blocking: Blocking) -> tuple[int, int] | None:
 
 
 @functools.cache
-def dequantize_kernel(format: BlockFormat, target: Target, architecture: str) -> Kernel:
+def dequantize_kernel(format: BlockFormat, target: Target, architecture: str) -> OldKernel:
     element, run, has_global_scale = format.element, target.run, format.has_global_scale
     bits, scale_size = element.bits, 4 if format.scale is None else 1
     find_patch, multiplier_of = (
@@ -115,7 +115,9 @@ def dequantize_kernel(format: BlockFormat, target: Target, architecture: str) ->
             store(runs, out + patch.matrix * matrix_pitch, pitch, patch)
 
     parameters = (*PLANE_PARAMETERS, *[ADDRESS] * 3, INT32, INT32)
-    return Kernel(f"dequantize tiles {format} {target} {architecture}", dequantize_tiles, parameters, THREADS)
+    return OldKernel(
+        f"dequantize tiles {format} {target} {architecture}", dequantize_tiles, parameters, THREADS
+    )
 
 
 def dequantize(

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Int
-from numbafp4.compat import inline
 from numbafp4.device.ptx.warp import block_index, thread_index
+from numbafp4.device.specialise import inline
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.streaming.codec import Encoding, run_decoder, run_encoder
 from numbafp4.kernels.streaming.patches import ALIGNMENT, RUN, THREADS
 from numbafp4.kernels.streaming.transfer import quad_loader, quad_storer, run_loader, run_storer
 from numbafp4.rounding import Rounding
-from numbafp4.runtime.kernel import ADDRESS, INT64, Kernel
+from numbafp4.runtime.kernel import ADDRESS, INT64, OldKernel
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 from numbafp4.unroll import collect, for_each_group
@@ -22,7 +22,7 @@ from numbafp4.unroll import collect, for_each_group
 _ENCODED_RUNS, _DECODED_RUNS = 2, 4
 
 
-def _flat_kernel(name: str, run: int, runs: int, load: Any, convert_and_store: Any) -> Kernel:
+def _flat_kernel(name: str, run: int, runs: int, load: Any, convert_and_store: Any) -> OldKernel:
     @inline
     def load_run(i: Int, context: Any) -> tuple:
         source, _, first, count, _, _ = context
@@ -48,11 +48,11 @@ def _flat_kernel(name: str, run: int, runs: int, load: Any, convert_and_store: A
         )
         finish_all(load_all(context), context)
 
-    return Kernel(name, convert_runs, (ADDRESS, ADDRESS, INT64, INT64, INT64), THREADS)
+    return OldKernel(name, convert_runs, (ADDRESS, ADDRESS, INT64, INT64, INT64), THREADS)
 
 
 @functools.cache
-def encode_kernel(dtype: np.dtype, encoding: Encoding) -> Kernel:
+def encode_kernel(dtype: np.dtype, encoding: Encoding) -> OldKernel:
     size, load, encode, store = dtype.itemsize, run_loader(dtype, RUN), run_encoder(encoding), quad_storer(8)
     return _flat_kernel(
         f"encode runs {dtype} {encoding}",
@@ -64,7 +64,7 @@ def encode_kernel(dtype: np.dtype, encoding: Encoding) -> Kernel:
 
 
 @functools.cache
-def decode_kernel(element: ElementFormat, dtype: np.dtype, architecture: str) -> Kernel:
+def decode_kernel(element: ElementFormat, dtype: np.dtype, architecture: str) -> OldKernel:
     size, run = dtype.itemsize, ALIGNMENT // dtype.itemsize
     load, decode, store = (
         quad_loader(8, run),

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import inline
 from numbafp4.device.ptx.warp import block_index, thread_index
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.convert import merged_axes
 from numbafp4.kernels.grid import pieces, quotient
 from numbafp4.runtime.kernel import ADDRESS, INT32, INT64

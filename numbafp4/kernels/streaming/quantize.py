@@ -11,9 +11,9 @@ from numbafp4.arithmetic.floats import INFINITY
 from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, i32, maximum, select
 from numbafp4.arithmetic.scales import FOUR_OVER_SIX, is_nan, recipe_for, scaled_to_four, squared_error
 from numbafp4.blocking import Blocking
-from numbafp4.compat import inline
 from numbafp4.device.ptx.memory import load_words, raise_to, store_if_less, store_words
 from numbafp4.device.ptx.warp import block_index, thread_index, warp_maximum
+from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat
 from numbafp4.kernels.amax import Amax, global_rule
 from numbafp4.kernels.grid import pieces, quotient
@@ -32,7 +32,7 @@ from numbafp4.kernels.streaming.patches import (
 )
 from numbafp4.kernels.streaming.transfer import patch_loader, quad_storer, run_loader
 from numbafp4.rounding import Rounding
-from numbafp4.runtime.kernel import ADDRESS, INT32, INT64, Kernel
+from numbafp4.runtime.kernel import ADDRESS, INT32, INT64, OldKernel
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 from numbafp4.unroll import fold, map_values, reduce_values
@@ -84,7 +84,7 @@ def _patch_reader(source: Source) -> Callable[..., tuple]:
 
 
 @functools.cache
-def survey_kernel(source: Source) -> Kernel:
+def survey_kernel(source: Source) -> OldKernel:
     """Raises each matrix's word to its largest magnitude: in finite blocks, unless it is one block."""
     read, is_one_block = _patch_reader(source), source.width == LARGEST
     of_block = block_maximum(1, RUN) if is_one_block else block_maximum(source.height, source.width)
@@ -104,7 +104,7 @@ def survey_kernel(source: Source) -> Kernel:
         if thread_index() & 31 == 0 and largest > known:  # atomics on one word would queue up
             raise_to(amax + 4 * patch.matrix, largest)
 
-    return Kernel(
+    return OldKernel(
         f"survey {source}", survey, (*PLANE_PARAMETERS, ADDRESS), THREADS, 4 * THREADS, source.resident_blocks
     )
 
@@ -148,7 +148,7 @@ def _run_writer(rule: Rule) -> Callable[[tuple, Float, Int, Any], None]:
 
 
 @functools.cache
-def tile_kernel(source: Source, rule: Rule) -> Kernel:
+def tile_kernel(source: Source, rule: Rule) -> OldKernel:
     format, height, width = rule.format, source.height, source.width
     read, choose, write = _patch_reader(source), _scale_chooser(format, rule.recipe), _run_writer(rule)
     is_one_block, has_global_scale = width == LARGEST, format.has_global_scale
@@ -195,7 +195,7 @@ def tile_kernel(source: Source, rule: Rule) -> Kernel:
         quantize_rows(amax_bits, (runs, patch, matrix_amax, working, scales, (data, seed, offset)))
 
     parameters = (*PLANE_PARAMETERS, *[ADDRESS] * 4, INT32, INT64, INT64)
-    return Kernel(
+    return OldKernel(
         f"quantize tiles {source} {rule}",
         quantize_tiles,
         parameters,
@@ -206,7 +206,7 @@ def tile_kernel(source: Source, rule: Rule) -> Kernel:
 
 
 @functools.cache
-def row_kernel(dtype: np.dtype, rotates: bool, threads: int, rule: Rule) -> Kernel:
+def row_kernel(dtype: np.dtype, rotates: bool, threads: int, rule: Rule) -> OldKernel:
     """A block of threads reads a row twice, the second time from the cache, for a float32 scale."""
     load, size, write = run_loader(dtype, RUN), dtype.itemsize, _run_writer(rule)
     read = inline(lambda address: hadamard.rotate(load(address))) if rotates else load
@@ -234,7 +234,7 @@ def row_kernel(dtype: np.dtype, rotates: bool, threads: int, rule: Rule) -> Kern
             write(read(address + column * size), factor, row * columns + column, (data, seed, offset))
 
     parameters = (*PLANE_PARAMETERS, ADDRESS, ADDRESS, INT64, INT64)
-    return Kernel(
+    return OldKernel(
         f"quantize rows {dtype} {rotates} {threads} {rule}", quantize_row, parameters, threads, 4 * threads
     )
 

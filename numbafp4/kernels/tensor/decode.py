@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32, select
-from numbafp4.compat import inline
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.packed import multiply_by_half
 from numbafp4.device.ptx.words import permute_bytes
+from numbafp4.device.specialise import inline
 from numbafp4.formats import E4M3
 from numbafp4.kernels.slabs import E4M3_TOP_BITS, STEP_BYTES, Codes, unpack_fragment
 from numbafp4.kernels.tensor.codes import code_loader

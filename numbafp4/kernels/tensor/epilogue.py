@@ -9,11 +9,11 @@ import numpy as np
 from numbafp4.arithmetic.activations import GPT_OSS, SWIGLU, activation
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, from_bfloat16, from_float16
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum, select
-from numbafp4.compat import inline
 from numbafp4.device.ptx.memory import load_integer, store_if_less
 from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2
 from numbafp4.device.ptx.warp import from_lane, from_partner_lane
 from numbafp4.device.ptx.words import sigmoid
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.lines import seating
 from numbafp4.kernels.tensor.scaling import NO_FACTORS, Place, channel_factors, place_of, token_factor

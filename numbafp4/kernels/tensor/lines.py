@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import inline
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.slabs import HEADER_BYTES, QUARTER
 from numbafp4.kernels.tensor.variant import Variant
 

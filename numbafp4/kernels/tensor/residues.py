@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.modular import reduce_word
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.compat import inline
 from numbafp4.device.ptx.memory import load_words, store_if_less, store_pair_if_less
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.scaling import Place, place_of
 from numbafp4.kernels.tensor.variant import Variant

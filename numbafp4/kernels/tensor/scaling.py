@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Float, Int, float_of, i32
-from numbafp4.compat import inline
 from numbafp4.device.ptx.memory import load_words
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_K, STRIP
 from numbafp4.kernels.tensor.variant import FACTOR_SPAN, Variant
 

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum
-from numbafp4.compat import inline
 from numbafp4.device.ptx.memory import load_integer
 from numbafp4.device.ptx.warp import from_lane, from_lower_lane, warp_sum
+from numbafp4.device.specialise import inline
 from numbafp4.kernels.grid import pieces, quotient
 
 _load_int64, _load_int32, _load_int16, _load_int8, _load_uint32, _load_uint16, _load_uint8 = (

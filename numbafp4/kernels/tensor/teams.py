@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32
-from numbafp4.compat import inline
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.warp import sync_threads
+from numbafp4.device.specialise import inline
 from numbafp4.unroll import for_each_group, map_groups
 
 _load, _store = load_words("shared", 4), store_words("shared", 4)

@@ -1,0 +1,244 @@
+"""Compile-time records for Numba: what templates are to C++.
+
+A kernel's first parameter, like the `self` of a `@device` method, is a frozen dataclass. Before Numba sees
+the function, every *static* expression in it is replaced by its value, and branches not taken are dropped.
+The source stays plain Python, so the simulator, the instruction models and mypy take it as it is.
+
+An expression is static if it is made of these alone:
+
+- the record, literals, and constants of the module;
+- local names that are assigned once, from a static expression of the record;
+- calls of `min`, `max`, `abs` and `len`, of a record's ordinary methods, and of cached functions.
+"""
+
+import ast
+import copy
+import functools
+import inspect
+import linecache
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from numba.extending import overload
+
+from numbafp4.compat import Function
+from numbafp4.device.intrinsics import allocate_registers, request_unrolling
+
+_PURE_BUILTINS = {"min": min, "max": max, "abs": abs, "len": len}
+_STATIC_NODES = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.Call)
+_STATIC_NODES += (ast.UnaryOp, ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp)  # type: ignore[assignment]
+
+
+def device(method: Function) -> Function:
+    """Mark a record's method as device code. Its other methods and its properties run at compile time."""
+    # Read now, since a file that is edited later no longer holds the code that this process imported.
+    linecache.checkcache(filename := method.__code__.co_filename)
+    vars(method)["source_file"] = linecache.getlines(filename, method.__globals__)
+    return method
+
+
+def inline(function: Function) -> Function:
+    """Make a plain function callable from CPU loops and GPU kernels, which always inline it."""
+    return _compiled_as(device(function), None)
+
+
+def unrolled(*bounds: int) -> range:
+    """Count through static bounds in a loop that leaves no trace in the machine code.
+
+    A `for` statement is unrolled by LLVM, so Numba compiles its body once; it cannot use `continue`.
+    In `tuple(... for i in unrolled(n))` the item is written out `n` times, and `i` is static.
+    """
+    return range(*bounds)
+
+
+def registers(count: int, dtype: type[np.generic]) -> Any:
+    """Allocate a static number of items, which stay in registers if only unrolled loops index them.
+
+    They last until the function that allocates them returns. In Python they start as NaN or as noise.
+    """
+    return np.full(count, np.nan, dtype) if issubclass(dtype, np.floating) else np.full(count, 0x5A5A5A5A)
+
+
+@functools.cache
+def specialise(function: Callable[..., Any], record: Any = None) -> Callable[..., Any]:
+    """Return `function` as Numba should see it. Its first parameter is fixed to `record`, if there is one."""
+    code = function.__code__
+    lines = vars(function).get("source_file") or linecache.getlines(code.co_filename)
+    if record is None and (not lines or code.co_name == "<lambda>"):
+        return function
+    if not lines:
+        raise ValueError(f"{function.__qualname__} must be defined in a file or a notebook, to be compiled")
+    module = ast.parse(textwrap.dedent("".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))))
+    definition: Any = ast.increment_lineno(module, code.co_firstlineno - 1).body[0]
+    definition.decorator_list, definition.returns = [], None
+    for parameter in definition.args.args:
+        parameter.annotation = None
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    scope = {**_PURE_BUILTINS, **function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+    fixed = {} if record is None else {definition.args.args.pop(0).arg: record}
+    ast.fix_missing_locations(_Folder(definition, scope, fixed).visit(module))
+    exec(compile(module, code.co_filename, "exec"), scope)  # errors name the real file and line
+    return scope[definition.name]
+
+
+def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a record's `@device` method as a function, for compiled code that has no record of its own."""
+    assert isinstance(method, MethodType)
+    return _compiled_method(method.__func__, method.__self__)
+
+
+@functools.cache
+def _compiled_method(function: Callable[..., Any], record: Any) -> Callable[..., Any]:
+    def method(*arguments: Any) -> Any:
+        return function(record, *arguments)
+
+    return _compiled_as(method, (function, record))
+
+
+def _compiled_as(function: Function, source: tuple | None) -> Function:
+    def choose(*_: Any, **__: Any) -> Any:
+        return specialise(*source or (function,))
+
+    # LLVM does the inlining. Numba's own `inline="always"` doubles the time to compile.
+    overload(function, jit_options={"forceinline": True, "error_model": "numpy"}, strict=False)(choose)
+    return function
+
+
+def _runs_on_device(value: Any) -> bool:
+    return hasattr(value, "source_file")
+
+
+class _Folder(ast.NodeTransformer):
+    def __init__(self, definition: ast.FunctionDef, scope: dict[str, Any], fixed: dict[str, Any]) -> None:
+        self.scope, self.fixed = scope, fixed
+        names = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
+        self.assignments = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
+        self.assignments.update(2 * [node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)])
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.expr) and not isinstance(node, ast.Slice) and self.is_static(node):
+            return ast.copy_location(self.quoted(self.evaluate(node)), node)
+        return super().visit(node)
+
+    def is_static(self, node: ast.expr) -> bool:
+        if not isinstance(node, _STATIC_NODES) or isinstance(getattr(node, "ctx", None), ast.Store):
+            return False
+        if isinstance(node, ast.Name):
+            is_global = node.id in self.scope and node.id not in self.assignments
+            return node.id in self.fixed or (is_global and not isinstance(self.scope[node.id], ModuleType))
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            module = self.scope.get(node.value.id)
+            if isinstance(module, ModuleType) and module.__name__.startswith("numbafp4"):
+                return node.value.id not in self.assignments
+        parts = [part.value if isinstance(part, ast.keyword) else part for part in ast.iter_child_nodes(node)]
+        if not all(self.is_static(part) for part in parts if isinstance(part, ast.expr)):
+            return False
+        return not isinstance(node, ast.Call) or self.runs_at_compile_time(self.evaluate(node.func))
+
+    def runs_at_compile_time(self, callee: Any) -> bool:
+        if isinstance(callee, MethodType):
+            return not _runs_on_device(callee)
+        return hasattr(callee, "cache_info") or callee in _PURE_BUILTINS.values()
+
+    def evaluate(self, node: ast.expr) -> Any:
+        return eval(compile(ast.Expression(node), "<static>", "eval"), self.scope, self.fixed)
+
+    def quoted(self, value: Any) -> ast.expr:
+        if value is None or type(value) in (bool, int, float, str):
+            return ast.Constant(value)
+        label = re.sub(r"\W", "", getattr(value, "__name__", "static"))  # for Numba's error messages
+        name = f"{label}_{len(self.scope)}_"
+        value = allocate_registers if value is registers else value
+        self.scope[name] = compiled(value) if isinstance(value, MethodType) else value
+        return ast.Name(name, ast.Load())
+
+    def truth(self, test: ast.expr) -> tuple[bool | None, ast.expr]:
+        """Fold a condition, and say which way it goes if that is known."""
+        if self.is_static(test):
+            return bool(self.evaluate(test)), self.visit(test)
+        test = self.visit(test)
+        return (bool(test.value) if isinstance(test, ast.Constant) else None), test
+
+    def statements(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        """Fold a block. What follows a `return` is dropped, since it may not even make sense."""
+        folded: list[ast.stmt] = []
+        for statement in body:
+            result = self.visit(statement)
+            folded += result if isinstance(result, list) else [result]
+            if isinstance(folded[-1], ast.Return):
+                break
+        return folded
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        node.body = self.statements(node.body)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        targets = [part for target in node.targets for part in getattr(target, "elts", [target])]
+        are_new = all(isinstance(name, ast.Name) and self.assignments[name.id] == 1 for name in targets)
+        uses_record = any(getattr(part, "id", None) in self.fixed for part in ast.walk(node.value))
+        if not (are_new and uses_record and self.is_static(node.value)):
+            return self.generic_visit(node)
+        exec(compile(ast.Module([node], []), "<static>", "exec"), self.scope, self.fixed)
+        return ast.Pass()
+
+    def visit_If(self, node: ast.If) -> Any:
+        taken, node.test = self.truth(node.test)
+        if taken is not None:
+            return self.statements(node.body if taken else node.orelse) or ast.Pass()
+        node.body, node.orelse = self.statements(node.body), self.statements(node.orelse)
+        return node
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        taken, node.test = self.truth(node.test)
+        if taken is not None:
+            return self.visit(node.body if taken else node.orelse)
+        node.body, node.orelse = self.visit(node.body), self.visit(node.orelse)
+        return node
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        kept = []
+        for value in node.values:
+            truth, folded = self.truth(value)
+            decides = truth == isinstance(node.op, ast.Or)
+            if truth is None or decides or value is node.values[-1]:
+                kept.append(folded)
+            if decides:
+                break
+        return ast.BoolOp(node.op, kept) if len(kept) > 1 else kept[0]
+
+    def visit_For(self, node: ast.For) -> ast.For:
+        is_unrolled = self.is_unrolled(node.iter)
+        self.generic_visit(node)
+        if is_unrolled and isinstance(node.iter, ast.Call):
+            node.iter.func = ast.Name("range", ast.Load())
+            node.body.append(ast.Expr(ast.Call(self.quoted(request_unrolling), [], [])))
+        return node
+
+    def is_unrolled(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Call) and self.scope.get(getattr(node.func, "id", "")) is unrolled
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        match node:
+            case ast.Call(func=ast.Name(id="tuple"), args=[ast.GeneratorExp(elt=item, generators=loops)]):
+                return ast.copy_location(ast.Tuple(list(self.written_out(item, loops)), ast.Load()), node)
+        return self.generic_visit(node)
+
+    def written_out(self, item: ast.expr, loops: list[ast.comprehension]) -> Iterator[ast.expr]:
+        """Yield the folded items of a generator, every loop of which is `unrolled`."""
+        if not loops:
+            yield self.visit(copy.deepcopy(item))
+            return
+        loop: Any = loops[0]
+        if not self.is_unrolled(loop.iter) or loop.ifs or not all(map(self.is_static, loop.iter.args)):
+            raise ValueError(f"line {item.lineno}: a tuple's loops must be over `unrolled` static bounds")
+        outer = self.fixed
+        for index in self.evaluate(loop.iter):
+            self.fixed = {**outer, loop.target.id: index}
+            yield from self.written_out(item, loops[1:])
+        self.fixed = outer
