@@ -13,14 +13,14 @@ from benchmarks.gemm_peers import numbafp4
 from benchmarks.gpu_timing import microseconds
 from benchmarks.report import geometric_mean, print_row, write_json
 from benchmarks.routing import MODELS, TOKENS, Layer
-from numbafp4.kernels import gemm
+from numbafp4.kernels.gemm import dispatch
 
 # Each column's format, and the family that it is held to.
 _COLUMNS = {
     "mxfp4": ("mxfp4", None),
     "nvfp4": ("nvfp4", None),
     "fp8": ("fp8", None),
-    "mma.sync": ("mxfp4", gemm.MmaTile),
+    "mma.sync": ("mxfp4", dispatch.MmaTile),
 }
 _WIDTHS = (4, 6, 6, 6)
 
@@ -35,7 +35,7 @@ def measure_layer(layer: Layer) -> Iterator[dict[str, Any]]:
             case = cases[format]
             used = binders[format][: copies_needed(layer, case.busy_experts)]
             calls = [bind(case.x, case.counts, case.out) for bind in used]
-            with gemm.forced(family) if family else contextlib.nullcontext():
+            with dispatch.forced(family) if family else contextlib.nullcontext():
                 case.check(name, calls[0])
                 times[name] = microseconds(calls)
         moved = weights["fp8"].nbytes * case.busy_experts / layer.experts + case.x.nbytes + case.out.nbytes

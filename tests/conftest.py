@@ -94,7 +94,7 @@ def backend(request):
     if request.param != "mma":
         yield request.param
         return
-    from numbafp4.kernels import gemm
+    from numbafp4.kernels.gemm import dispatch
 
-    with gemm.forced(gemm.MmaTile):
+    with dispatch.forced(dispatch.MmaTile):
         yield "cuda"

@@ -116,7 +116,7 @@ class ModelQueue(SimulatorQueue):
 
 def modelled_argument(parameter, value):
     if isinstance(parameter, Pointer):
-        return np.int64(value.pointer if value else 0)
+        return np.int64(getattr(value, "pointer", value or 0))
     return parameter.type(value) if parameter.kind == "f" else np.int64(value or 0)
 
 

@@ -58,7 +58,7 @@ def gpu_name(gpu: GPU) -> str:
 
 
 def product_kernel(gpu: GPU, compute_dtype: np.dtype = BFLOAT16) -> str:
-    return kernels("gemm").family_for(gpu, compute_dtype).DESCRIPTION
+    return kernels("gemm.dispatch").family_for(gpu, compute_dtype).DESCRIPTION
 
 
 def _toolchain() -> str:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from numbafp4.arithmetic.floats import FLOAT32
-from numbafp4.kernels import gemm
 from numbafp4.kernels.convert import contiguous
+from numbafp4.kernels.gemm import dispatch
 from numbafp4.kernels.portable import mixing, routing
 from numbafp4.operands import Weights
 from numbafp4.runtime.queue import Queue
@@ -37,11 +37,11 @@ def run_layer(
     )
     x, ids = contiguous(queue, x, x_dtype), contiguous(queue, ids)
     tokens, offsets, places = routing.sort_by_expert(queue, x, ids, experts)
-    if gemm.can_fuse(queue.gpu, tokens, first, compute_dtype, activation):
-        gemm.multiply(queue, tokens, first, offsets, activated, compute_dtype, activation)
+    if dispatch.can_fuse(queue.gpu, tokens, first, compute_dtype, activation):
+        dispatch.multiply(queue, tokens, first, offsets, activated, compute_dtype, activation)
     else:
         hidden = queue.temporary((rows, 2 * width), FLOAT32)
-        gemm.multiply(queue, tokens, first, offsets, hidden, compute_dtype)
+        dispatch.multiply(queue, tokens, first, offsets, hidden, compute_dtype)
         mixing.activate(queue, hidden, activation, activated)
-    gemm.multiply(queue, activated, second, offsets, outputs, compute_dtype)
+    dispatch.multiply(queue, activated, second, offsets, outputs, compute_dtype)
     mixing.combine(queue, outputs, places, contiguous(queue, shares), out)

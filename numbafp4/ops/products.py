@@ -144,14 +144,16 @@ def _multiply(
         if groups and (groups.device is None or not site.on_gpu):
             rows_of = host_offsets(site.on_host(groups.view), groups.name, rows)
         if site.on_gpu and len(parts) == 1 and parts[0].device is None:
-            kernels("gemm").multiply_from_host(
+            kernels("gemm.dispatch").multiply_from_host(
                 site.queue, parts[0].view, weights, rows_of, result.view, compute_dtype
             )
             return result.deliver()
         views = [site.fetch(part.view) for part in parts]
         activations = Packed(x._blocking, *views) if isinstance(x, QuantizedArray) else views[0]
         if site.on_gpu:
-            kernels("gemm").multiply(site.queue, activations, weights, rows_of, result.view, compute_dtype)
+            kernels("gemm.dispatch").multiply(
+                site.queue, activations, weights, rows_of, result.view, compute_dtype
+            )
             call.remember(site.queue.only_launch(), site.operands, result.view)
         else:
             offsets = np.array([0, rows]) if rows_of is None else rows_of

@@ -44,7 +44,7 @@ def prepare(
             return PreparedWeights._wrap(
                 q.shape, layer.blocking, np.concatenate([p.view(np.uint8) for p in parts])
             )
-        repack, library = kernels("repack"), library_on(site.queue.gpu.ordinal, home.library)
+        repack, library = kernels("gemm.repack"), library_on(site.queue.gpu.ordinal, home.library)
         buffer = library.empty((repack.size_of(layer.blocking),), np.dtype(np.uint8), site.queue)
         prepared = PreparedWeights._wrap(q.shape, layer.blocking, buffer)
         repack.repack(site.queue, packed, prepared._buffer.view)
@@ -107,7 +107,7 @@ def _checked_blocking(w: Any, name: str) -> Blocking:
 
 def prepared_size(blocking: Blocking, on_gpu: bool) -> int:
     if on_gpu:
-        return kernels("repack").size_of(blocking)
+        return kernels("gemm.repack").size_of(blocking)
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _host_layout(blocking))
 
 

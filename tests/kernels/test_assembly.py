@@ -12,7 +12,9 @@ from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.architectures import ARCHITECTURES, FROM_HOPPER
 from numbafp4.device.ptx.mma import Multiply
-from numbafp4.kernels import convert, factors, repack, scaled_rows
+from numbafp4.kernels import convert
+from numbafp4.kernels.gemm import fp32_scales, repack, scaled_rows, simt
+from numbafp4.kernels.gemm.layout import layout_of
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper import tile as hopper_tile
 from numbafp4.kernels.mma import kernel as mma
@@ -22,7 +24,6 @@ from numbafp4.kernels.modular.engines import DIGITS
 from numbafp4.kernels.portable import (
     dequantize,
     elements,
-    gemm,
     hadamard,
     maxima,
     mixing,
@@ -31,7 +32,6 @@ from numbafp4.kernels.portable import (
     routing,
     swizzle,
 )
-from numbafp4.kernels.slabs import layout_of
 from numbafp4.kernels.streaming import dequantize as fast_dequantize
 from numbafp4.kernels.streaming import elements as fast_elements
 from numbafp4.kernels.streaming import quantize as fast_quantize
@@ -208,10 +208,10 @@ def test_an_instruction_is_refused_where_it_does_not_exist():
 @pytest.mark.parametrize("architecture", ["sm_75", *usually("sm_121a")])
 def test_the_portable_kernels_hold_no_inline_ptx(architecture):
     for kernel in (
-        gemm.gemm_kernel(gemm.TILES[0], codes_of("mxfp4"), BFLOAT16, INT64, BFLOAT16),
-        gemm.gemm_kernel(gemm.TILES[1], codes_of("fp8"), FLOAT32, INT64, FLOAT32),
+        simt.gemm_kernel(simt.TILES[0], codes_of("mxfp4"), BFLOAT16, INT64, BFLOAT16),
+        simt.gemm_kernel(simt.TILES[1], codes_of("fp8"), FLOAT32, INT64, FLOAT32),
         repack.repack_kernel(codes_of("nvfp4")),
-        factors.factors_kernel(NVFP4, True, 1.0),
+        fp32_scales.factors_kernel(NVFP4, True, 1.0),
         scaled_rows.rows_kernel(Multiply("e2m1", "e2m1", "e4m3", 16)),
         scaled_rows.rows_kernel(Multiply("e2m1", "e3m2", "e8m0", 32)),
         split.split_kernel(CRT, split.SLABS, INT64, False),

@@ -6,7 +6,8 @@ import pytest
 import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.device.ptx.mma import BF16, Multiply
-from numbafp4.kernels import gemm, known_answers
+from numbafp4.kernels import known_answers
+from numbafp4.kernels.gemm import dispatch
 from numbafp4.kernels.mma.tile import TILES
 from tests.machine import modelled
 from tests.support import BLOCK_FORMATS, assert_exact_product, every_weight, exact_operand
@@ -21,7 +22,7 @@ def unchecked(monkeypatch):
 
 
 def on_models(types, x, q, counts, tile=TILES[3], **options):
-    with modelled("sm_120a", allows_portable=True) as queue, gemm.forced(tile):
+    with modelled("sm_120a", allows_portable=True) as queue, dispatch.forced(tile):
         y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
     assert repr(types) in queue.launched[-1]
     return y

@@ -107,7 +107,8 @@ def test_threads_wait_for_the_one_check():
 @pytest.mark.hopper
 def test_the_checks_pass_on_hardware_inside_a_graph_capture():
     """This GPU answers them with the ordinary kernels."""
-    from numbafp4.kernels import casts, gemm
+    from numbafp4.kernels import casts
+    from numbafp4.kernels.gemm import dispatch
 
     torch = pytest.importorskip("torch")
     x, graph, nvfp4 = torch.ones(64, device="cuda"), torch.cuda.CUDAGraph(), nf.get_format("nvfp4")
@@ -117,7 +118,7 @@ def test_the_checks_pass_on_hardware_inside_a_graph_capture():
             known_answers.require_encoding(queue, E2M1, "stochastic_fast", casts.encode)
             known_answers.require_decoding(queue, E2M1, casts.decode)
             known_answers.require_product(
-                queue, mma.Multiply("e2m1", "e2m1", "e4m3", 16), nvfp4, nvfp4, gemm.multiply
+                queue, mma.Multiply("e2m1", "e2m1", "e4m3", 16), nvfp4, nvfp4, dispatch.multiply
             )
         codes = nf.encode(x, "e4m3")
     graph.replay()

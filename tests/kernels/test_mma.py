@@ -5,7 +5,7 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from numbafp4.kernels import gemm
+from numbafp4.kernels.gemm import dispatch
 from numbafp4.kernels.mma.tile import TILES
 from numbafp4.operands import Packed, Weights
 from tests.machine import modelled
@@ -21,7 +21,7 @@ from tests.support import (
 
 
 def on_models(architecture, tile, x, q, counts, **options):
-    with modelled(architecture, allows_portable=True) as queue, gemm.forced(tile):
+    with modelled(architecture, allows_portable=True) as queue, dispatch.forced(tile):
         y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
     assert any(name.startswith("mma gemm") for name in queue.launched)
     return y
@@ -85,10 +85,10 @@ def test_activations_in_the_epilogue(rng, activation, format, block, width):
     q, x = exact_operand(rng, (1, 2 * width, 8), format, block), small_integers(rng, (11, 8))
     bias = small_integers(rng, (1, 2 * width), np.float32)
     out = np.full((11, width), np.nan, np.float32)
-    with modelled("sm_80", allows_portable=True) as queue, gemm.forced(TILES[3]):
+    with modelled("sm_80", allows_portable=True) as queue, dispatch.forced(TILES[3]):
         weights = Weights(q._blocking, Packed(q._blocking, q.data, q.scales), bias)
         y = queue.resident(out)
-        gemm.multiply(queue, queue.resident(x), weights, None, y, BFLOAT16, activation)
+        dispatch.multiply(queue, queue.resident(x), weights, None, y, BFLOAT16, activation)
         queue.download(y, out)
     layers, ids = (reference.dequantize(q), np.eye(width)[None]), np.zeros((11, 1), int)
     options = {"activation": activation, "gate_up_bias": bias, "compute_dtype": np.float32}

@@ -7,7 +7,7 @@ import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4 import schemes
 from numbafp4.device.ptx import mma
-from numbafp4.kernels import gemm
+from numbafp4.kernels.gemm import dispatch
 from numbafp4.kernels.mma.tile import TILES
 from numbafp4.kernels.modular.product import fastest_method
 from tests.kernels.test_tiles import TILES as GPU_TILES
@@ -16,7 +16,7 @@ from tests.support import worst_entry
 
 
 def on_models(architecture, a, b, p, tile=TILES[3], **options):
-    with modelled(architecture, allows_portable=True) as queue, gemm.forced(tile):
+    with modelled(architecture, allows_portable=True) as queue, dispatch.forced(tile):
         c = nf.modmatmul(a, b, p, device="cuda", **options)
     np.testing.assert_array_equal(c.astype(np.uint64), reference.modmatmul(a, b, p))
     return [name for name in queue.launched if name.startswith("mma gemm")]
@@ -97,7 +97,7 @@ def test_auto_takes_the_method_that_an_h100_ran_fastest():
 def test_every_tile(rng, tile, method, p):
     for m, n, k in [(17, 70, 2000), (411, 130, 100), (90, 3, 129)]:
         a, b = operands(rng, p, m, n, k)
-        with gemm.forced(tile):
+        with dispatch.forced(tile):
             np.testing.assert_array_equal(
                 nf.modmatmul(a, b, p, method=method, device="cuda"), reference.modmatmul(a, b, p)
             )

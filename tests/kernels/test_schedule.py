@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from numbafp4.device.ptx.machine import current_thread
 from numbafp4.formats import E2M1, E8M0
+from numbafp4.kernels.gemm.layout import Codes
 from numbafp4.kernels.hopper import cost, producer
 from numbafp4.kernels.hopper.tile import PROMOTING_TILES, TILES
-from numbafp4.kernels.slabs import Codes
 from numbafp4.kernels.tensor import schedule
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.runtime.views import DeviceArray

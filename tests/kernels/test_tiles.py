@@ -5,10 +5,10 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from numbafp4.kernels import gemm
+from numbafp4.kernels.gemm import dispatch
+from numbafp4.kernels.gemm import simt as portable
 from numbafp4.kernels.hopper import tile as hopper
 from numbafp4.kernels.mma import tile as mma
-from numbafp4.kernels.portable import gemm as portable
 from numbafp4.kernels.tensor import schedule
 from tests.support import (
     BFLOAT16,
@@ -39,7 +39,7 @@ TILES = [
 def multiply(tile, x, q, counts, bias=None, dtype=np.float32):
     out = on_gpu(poisoned((len(x), q.shape[1]), dtype))
     offsets = on_gpu(np.cumsum([0, *counts]).astype(np.int32))
-    with gemm.forced(tile):
+    with dispatch.forced(tile):
         bias = None if bias is None else on_gpu(bias)
         x = x.to("cuda") if isinstance(x, nf.QuantizedArray) else on_gpu(x)
         return nf.grouped_gemm(
@@ -121,7 +121,7 @@ def test_activations_in_the_epilogue(tile, activation):
         layers = [random_weights(rng, shape, (121, 125)) for shape in ((5, 2 * width, 200), (5, 70, width))]
         x, ids = small_integers(rng, (tokens, 200), np.float32), rng.integers(0, 5, (tokens, 2))
         options = {"activation": activation, "gate_up_bias": small_integers(rng, (5, 2 * width))}
-        with gemm.forced(tile):
+        with dispatch.forced(tile):
             y = nf.moe(x, *layers, ids, np.ones(ids.shape), **options, device="cuda")
         assert_near(
             y, reference.moe(x, *map(reference.dequantize, layers), ids, np.ones(ids.shape), **options)

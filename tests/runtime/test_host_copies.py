@@ -51,7 +51,7 @@ def test_pinned_tensors_are_read_before_the_call_returns():
 
 
 def test_a_product_takes_its_rows_a_run_at_a_time(cuda, monkeypatch, rng):
-    monkeypatch.setattr("numbafp4.kernels.gemm._RUN_BYTES", 1)
+    monkeypatch.setattr("numbafp4.kernels.gemm.dispatch._RUN_BYTES", 1)
     counts, q, bias = [1000, 0, 30, 1100], random_weights(rng, (4, 2, 4)), small_integers(rng, (4, 2))
     x = small_integers(rng, (sum(counts), 4), ">f4")
     assert_exact_product(nf.grouped_gemm(x, q, counts=counts, bias=bias, device=cuda), x, q, counts, bias)

@@ -4,9 +4,10 @@ import functools
 import math
 import statistics
 
+from numbafp4.kernels.gemm.layout import K_TILE_BYTES
 from numbafp4.kernels.hopper.tile import PROMOTING_TILES, TILES, HopperTile, fitted
 from numbafp4.kernels.tensor.schedule import Bands, busy_experts, expected_bands
-from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import Variant
 
 # Cycles, fitted to an H100. A warpgroup's line has a latency, and takes issue slots from its neighbours.
 _LATENCY = 297
@@ -35,7 +36,7 @@ def cycles(
 ) -> float:
     """The mean for an even router and an uneven one."""
     weights = busy_experts(rows, experts) * strips * lines * tile.line_bytes
-    memory = (weights + rows * LINE_BYTES * (strips + lines)) / _MEMORY_RATE
+    memory = (weights + rows * K_TILE_BYTES * (strips + lines)) / _MEMORY_RATE
     guesses = (expected_bands(rows, experts, tile.tokens, is_even) for is_even in (False, True))
     compute = (_compute_cycles(tile, variant, bands, strips, lines, multiprocessors) for bands in guesses)
     return statistics.fmean((each**4 + memory**4) ** 0.25 for each in compute)  # they overlap, imperfectly
@@ -60,7 +61,7 @@ def _line_cycles(tile: HopperTile, variant: Variant, rows: float, strips: int) -
     overhead = _JUMP * (len(tile.widths) > 1) + _STAGE * tile.teams / tile.depth
     # Every sum is promoted, whatever the width.
     promotion = tile.tokens / 2 * (variant.promotes + variant.promotes_by_token - variant.joins_factors)
-    x_bytes = math.ceil(rows / tile.box) * tile.box * LINE_BYTES / tile.blocks
+    x_bytes = math.ceil(rows / tile.box) * tile.box * K_TILE_BYTES / tile.blocks
     return max(
         (_LATENCY + _LATENCY_PER_TOKEN * width + 2 * overhead + promotion) / tile.teams,
         strips * math.hypot(_ISSUE + overhead + promotion, _TENSOR_PER_TOKEN * width),

@@ -13,10 +13,10 @@ from numbafp4.device.ptx import asynchronous as tma
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.mma import load_matrices
 from numbafp4.device.specialise import inline
+from numbafp4.kernels.gemm.layout import ATOM_N
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.ring import Position, ring_for
 from numbafp4.kernels.hopper.tile import HopperTile
-from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.lines import seating
 from numbafp4.kernels.tensor.scaling import NO_FACTORS, place_of, promote, span_finder, token_factor
 from numbafp4.kernels.tensor.variant import Variant
@@ -29,7 +29,7 @@ _load_two = load_words("shared", 2)
 def channel_copier(tile: HopperTile, variant: Variant) -> Callable[..., None]:
     """`copy(stage, problem, work, line, count)`, in one lane."""
     factor_line, full, span_of = ring_for(tile).factor_line, ring_for(tile).full, span_finder(variant)
-    joins_halves, width = variant.joins_halves, STRIP >> variant.joins_halves
+    joins_halves, width = variant.joins_halves, ATOM_N >> variant.joins_halves
     part_bytes = 4 * width * tile.strips
 
     @inline
@@ -73,7 +73,7 @@ def token_feeder(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
         if not joins:
             return NO_FACTORS[:1]
         return (
-            float_of(_load_one(place.w + 4 * (span * place.w_step + minimum(strip, last_strip) * STRIP))[0]),
+            float_of(_load_one(place.w + 4 * (span * place.w_step + minimum(strip, last_strip) * ATOM_N))[0]),
         )
 
     @inline
@@ -106,7 +106,7 @@ def token_feeder(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
     @inline
     def feed(problem: Any, work: Any, warp: Int, lane: Int, position: Position) -> Position:
         strip, line = minimum(work.strip, problem.strips - 1), i32(0)
-        place = place_of(problem.factors, work.expert, strip * STRIP, work.row + lane)
+        place = place_of(problem.factors, work.expert, strip * ATOM_N, work.row + lane)
         while line < problem.lines:
             stage, phase = position
             if quotient(stage - shared_base(), stage_bytes) % 3 == warp - 1:
@@ -129,7 +129,7 @@ def promoter(tile: HopperTile, variant: Variant) -> tuple[Callable[[Int, Any], A
     """`factors = read(factor_line, role)`, and then `totals = add(totals, sums, factors)`."""
     by_token, joins, seat_of = variant.promotes_by_token, variant.joins_factors, seating(variant)
     by_channel, table_bytes = variant.promotes_by_channel and not joins, 4 * tile.tokens * joins
-    strips, width, offset = tile.strips, STRIP >> variant.joins_halves, _tokens_start(tile, variant)
+    strips, width, offset = tile.strips, ATOM_N >> variant.joins_halves, _tokens_start(tile, variant)
 
     @inline
     def read_sixteen(index: Int, start: Int) -> tuple:

@@ -10,13 +10,13 @@ from numbafp4.device.ptx import asynchronous
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.warp import from_lane, sync_warp
 from numbafp4.device.specialise import inline
+from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.cost import choose_tile
 from numbafp4.kernels.hopper.mainloop import idle_loop, mainloop
 from numbafp4.kernels.hopper.producer import producer
 from numbafp4.kernels.hopper.ring import first_position, ring_for
 from numbafp4.kernels.hopper.tile import PRODUCER_REGISTERS, HopperTile, fitted, registers_needed
-from numbafp4.kernels.product import Product
 from numbafp4.kernels.tensor import shell
 from numbafp4.kernels.tensor.schedule import rounded_rows
 from numbafp4.kernels.tensor.teams import Role, gather_sums

@@ -11,14 +11,14 @@ from numbafp4.arithmetic.primitives import Int, i32, minimum
 from numbafp4.device.ptx import asynchronous as tma
 from numbafp4.device.ptx.warp import block_count, block_index
 from numbafp4.device.specialise import inline
+from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES
 from numbafp4.kernels.grid import quotient
 from numbafp4.kernels.hopper.factors import channel_copier, token_feeder
 from numbafp4.kernels.hopper.ring import Position, first_position, ring_for
 from numbafp4.kernels.hopper.tile import HopperTile
-from numbafp4.kernels.slabs import STRIP
 from numbafp4.kernels.tensor.lines import source_finder
 from numbafp4.kernels.tensor.schedule import Work, scheduler
-from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.unroll import fold
 
 _NO_WORK = Work(*[i32(0)] * 6)
@@ -92,7 +92,7 @@ def _tile_copier(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
                     tma.copy_bytes(second, address + w.part_step, w.size, full(stage), policy)
             row = i32((block_index() & blocks - 1) * box)
             while blocks == 1 or row < x_rows:
-                target, column = x_line(stage, i) + row * LINE_BYTES, (line + i) * (LINE_BYTES // 2)
+                target, column = x_line(stage, i) + row * K_TILE_BYTES, (line + i) * (K_TILE_BYTES // 2)
                 copy_box(target, tma.tensor_map_address(), column, first_row + row, full(stage))
                 row = i32(row + blocks * box)
                 if has_one_box or row >= x_rows:
@@ -113,7 +113,7 @@ def _tile_copier(tile: HopperTile, variant: Variant) -> Callable[..., Position]:
             if tma.elected():
                 if line == 0:
                     announce(stage, work)
-                size = parts * w.size + x_rows * LINE_BYTES + by_channel * work.strips * 4 * STRIP
+                size = parts * w.size + x_rows * K_TILE_BYTES + by_channel * work.strips * 4 * ATOM_N
                 tma.barrier_expect(full(stage), count * size)
                 if by_channel and work.strips:
                     copy_channel_factors(stage, problem, work, line, count)

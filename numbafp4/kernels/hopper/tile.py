@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
-from numbafp4.kernels.slabs import STRIP
-from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES
+from numbafp4.kernels.tensor.variant import Variant
 
 SHARED_BYTES = 227 << 10
 PRODUCER_REGISTERS = 40
@@ -52,7 +52,7 @@ class HopperTile:
 
     @property
     def x_line_bytes(self) -> int:
-        return -(-self.tokens // self.box) * self.box * LINE_BYTES
+        return -(-self.tokens // self.box) * self.box * K_TILE_BYTES
 
     @property
     def w_line_bytes(self) -> int:
@@ -71,7 +71,7 @@ class HopperTile:
     @property
     def shared_bytes(self) -> int:
         """The ring, and then room for the float32 sums that teams hand over."""
-        return self.stages * self.stage_bytes + (self.consumers - self.strips) * STRIP * self.tokens * 4
+        return self.stages * self.stage_bytes + (self.consumers - self.strips) * ATOM_N * self.tokens * 4
 
 
 TILES = (
@@ -97,7 +97,7 @@ def registers_needed(tile: HopperTile, variant: Variant) -> int:
 def fitted(tile: HopperTile, variant: Variant) -> HopperTile | None:
     """With stages of about the same size, as many as fit. None if its sums or two stages do not."""
     turns = max(round(tile.depth // tile.teams * tile.line_bytes / variant.line_bytes), 1)
-    factors = tile.tokens * variant.promotes_by_token + tile.strips * STRIP * variant.promotes_by_channel
+    factors = tile.tokens * variant.promotes_by_token + tile.strips * ATOM_N * variant.promotes_by_channel
     factors = tile.strips * tile.tokens if variant.joins_factors else factors
     tile = dataclasses.replace(
         tile, depth=turns * tile.teams, line_bytes=variant.line_bytes, factor_bytes=4 * factors

@@ -9,10 +9,10 @@ from numbafp4.device.ptx.architectures import FROM_HOPPER
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.warp import block_count, block_index, from_lane, thread_index
 from numbafp4.device.specialise import inline
+from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.grid import pieces
 from numbafp4.kernels.mma.mainloop import mainloop
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile, choose_tile, fitted
-from numbafp4.kernels.product import Product
 from numbafp4.kernels.tensor import shell
 from numbafp4.kernels.tensor.schedule import rounded_rows, scheduler
 from numbafp4.kernels.tensor.teams import Role, gather_sums

@@ -12,12 +12,13 @@ from numbafp4.device.ptx.copies import wait_for_copies
 from numbafp4.device.ptx.memory import load_words, shared_base
 from numbafp4.device.ptx.warp import sync_threads
 from numbafp4.device.specialise import inline
+from numbafp4.kernels.gemm.layout import K_TILE_BYTES, K_TILE_SCALE_BYTES
 from numbafp4.kernels.grid import pieces
 from numbafp4.kernels.mma.pipeline import line_copier, swizzled
 from numbafp4.kernels.mma.tile import STEP, THREADS, MmaTile
 from numbafp4.kernels.tensor.decode import line_decoder
 from numbafp4.kernels.tensor.scaling import NO_FACTORS, channel_factors, promote, span_finder, token_factor
-from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.unroll import collect, map_groups, map_values
 
 _load_four = load_words("shared", 4)
@@ -34,7 +35,7 @@ def _line_multiplier(tile: MmaTile, variant: Variant) -> Callable[[tuple, Any], 
     @inline
     def load_scales(address: Int) -> tuple:
         return (
-            (_load_four(address), _load_four(address + 8 * LINE_SCALE_BYTES))
+            (_load_four(address), _load_four(address + 8 * K_TILE_SCALE_BYTES))
             if has_scales
             else (no_scales, no_scales)
         )
@@ -64,7 +65,10 @@ def _line_multiplier(tile: MmaTile, variant: Variant) -> Callable[[tuple, Any], 
         (weights, x_rows, x_scales, rows, factors), token = context, index * STEP
         if index and token >= rows:
             return sums
-        x, scales = load_steps((x_rows, token * LINE_BYTES)), load_scales(x_scales + token * LINE_SCALE_BYTES)
+        x, scales = (
+            load_steps((x_rows, token * K_TILE_BYTES)),
+            load_scales(x_scales + token * K_TILE_SCALE_BYTES),
+        )
         return every_strip(sums, (weights, x, scales, factors, token))
 
     return map_groups(sixteen_tokens, 8 * tile.strips, tile.tokens // STEP)
@@ -76,7 +80,11 @@ def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tu
     stages, stage_bytes, x_bytes, part_bytes = tile.stages, tile.stage_bytes, tile.x_bytes, variant.part_bytes
     (start, copy), wait = line_copier(tile, variant), wait_for_copies(stages - 2)
     decode, multiply = line_decoder(variant, tile.strips, careful), _line_multiplier(tile, variant)
-    span_of, factors_vary, first_scale = span_finder(variant), variant.factors_vary, tile.tokens * LINE_BYTES
+    span_of, factors_vary, first_scale = (
+        span_finder(variant),
+        variant.factors_vary,
+        tile.tokens * K_TILE_BYTES,
+    )
     zeros, teams, ring_bytes = (variant.zero,) * tile.sums, tile.teams, tile.ring_bytes
 
     @inline
@@ -113,7 +121,7 @@ def mainloop(tile: MmaTile, variant: Variant, careful: bool) -> Callable[..., tu
             cursor = copy(free, cursor, extent, i32(line + stages - 1) < end)
             factors = fetch_all(targets, span_of(line)), targets[0].place, span_of(line)
             weights = decode_all((stage, thread))
-            x_scales = i32(stage + first_scale + (thread >> 2 & 7) * LINE_SCALE_BYTES)
+            x_scales = i32(stage + first_scale + (thread >> 2 & 7) * K_TILE_SCALE_BYTES)
             sums = multiply(sums, (weights, x_rows((stage, thread & 31)), x_scales, work.rows, factors))
             line, free = i32(line + 1), stage
             stage = i32(select(stage == last, first, stage + stage_bytes))

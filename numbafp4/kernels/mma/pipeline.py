@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum
 from numbafp4.device.ptx.copies import CHUNK, commit_copies, copy_if_less
 from numbafp4.device.specialise import inline
+from numbafp4.kernels.gemm.layout import K_TILE_BYTES, K_TILE_SCALE_BYTES
 from numbafp4.kernels.mma.tile import THREADS, MmaTile
 from numbafp4.kernels.tensor.lines import Source, source_finder
-from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.unroll import fold
 
-_ROWS_A_TURN = THREADS * CHUNK // LINE_BYTES
+_ROWS_A_TURN = THREADS * CHUNK // K_TILE_BYTES
 
 
 class Cursor(NamedTuple):
@@ -35,7 +36,7 @@ class Extent(NamedTuple):
 @inline
 def swizzled(row: Int, chunk: Int) -> Int:
     """Eight rows' chunks at one K lie in different banks."""
-    return i32(row * LINE_BYTES + (chunk ^ row & 7) * CHUNK)
+    return i32(row * K_TILE_BYTES + (chunk ^ row & 7) * CHUNK)
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
     source_of, x_bytes, part_bytes = source_finder(variant), tile.x_bytes, tile.strips * variant.part_bytes
     has_scales, first_scale, slabs_per_line = (
         bool(variant.types.scale),
-        tile.tokens * LINE_BYTES,
+        tile.tokens * K_TILE_BYTES,
         variant.slabs_per_line,
     )
     turns = -(-part_bytes // (THREADS * CHUNK))
@@ -58,14 +59,14 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
         w, row, column = (
             source_of(problem, work),
             work.row + (thread >> 3),
-            (thread & 7) * CHUNK + line * LINE_BYTES,
+            (thread & 7) * CHUNK + line * K_TILE_BYTES,
         )
         x_left = i32(min(size - column, (1 << 31) - 1))
         cursor = Cursor(
             address + row * pitch + column,
             x_left,
             w.address + line * w.line_step + thread * CHUNK,
-            address + (work.row + thread) * pitch + size + line * LINE_SCALE_BYTES,
+            address + (work.row + thread) * pitch + size + line * K_TILE_SCALE_BYTES,
             i32(problem.slabs - line * slabs_per_line),
         )
         return cursor, Extent(thread, work.rows, pitch, w)
@@ -98,14 +99,14 @@ def line_copier(tile: MmaTile, variant: Variant) -> tuple[Callable[..., Any], Ca
             all_rows(i32(stage + swizzled(extent.thread >> 3, extent.thread & 7)), context)
             all_weights(i32(stage + x_bytes + extent.thread * CHUNK), context)
             if has_scales:
-                target = i32(stage + first_scale + extent.thread * LINE_SCALE_BYTES)
-                copy_if_less(target, cursor.x_scales, LINE_SCALE_BYTES, extent.thread, extent.rows)
+                target = i32(stage + first_scale + extent.thread * K_TILE_SCALE_BYTES)
+                copy_if_less(target, cursor.x_scales, K_TILE_SCALE_BYTES, extent.thread, extent.rows)
         commit_copies()
         return Cursor(
-            cursor.x + LINE_BYTES,
-            i32(cursor.x_left - LINE_BYTES),
+            cursor.x + K_TILE_BYTES,
+            i32(cursor.x_left - K_TILE_BYTES),
             cursor.w + extent.w.line_step,
-            cursor.x_scales + LINE_SCALE_BYTES,
+            cursor.x_scales + K_TILE_SCALE_BYTES,
             i32(cursor.slabs_left - slabs_per_line),
         )
 

@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 
 from numbafp4.device.ptx.architectures import SHARED_BYTES
+from numbafp4.kernels.gemm.layout import K_TILE_BYTES, K_TILE_SCALE_BYTES
 from numbafp4.kernels.tensor.schedule import expected_bands
-from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.runtime.queue import GPU
 
 THREADS = 128  # of a team
@@ -29,7 +30,7 @@ class MmaTile:
     resident: int  # blocks on a multiprocessor, as far as registers go
     teams: int = 1  # that split K, each with a ring of its own
     line_bytes: int = 0  # of a strip's weights; `fitted` sets it
-    token_bytes: int = LINE_BYTES
+    token_bytes: int = K_TILE_BYTES
 
     @property
     def x_bytes(self) -> int:
@@ -73,7 +74,9 @@ def fitted(tile: MmaTile, variant: Variant, architecture: str) -> MmaTile:
         tile = dataclasses.replace(tile, strips=2, tokens=tokens, resident=2 // teams, teams=teams)
     if variant.types.scale:
         tokens = min(tile.tokens, 5 * STEP)  # likewise
-        tile = dataclasses.replace(tile, strips=2, tokens=tokens, token_bytes=LINE_BYTES + LINE_SCALE_BYTES)
+        tile = dataclasses.replace(
+            tile, strips=2, tokens=tokens, token_bytes=K_TILE_BYTES + K_TILE_SCALE_BYTES
+        )
     while tile.resident * (tile.shared_bytes + _RESERVED_BYTES) > SHARED_BYTES[architecture]:
         name = "stages" if tile.stages > 3 else "resident" if tile.resident > 1 else "teams"
         tile = dataclasses.replace(tile, **{name: getattr(tile, name) - 1})

@@ -8,12 +8,12 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import Multiply
 from numbafp4.formats import E8M0, MXFP4, ElementFormat
-from numbafp4.kernels import gemm, known_answers
+from numbafp4.kernels import known_answers
+from numbafp4.kernels.gemm import dispatch
+from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, HEADER_BYTES, K_TILE_BYTES, Codes, Layout
+from numbafp4.kernels.gemm.product import Product, Tokens
 from numbafp4.kernels.modular.join import Table, fill_table, join
 from numbafp4.kernels.modular.split import NIBBLES, ROWS, RUN, SLAB_RUNS, SLABS, Planes, split
-from numbafp4.kernels.product import Product, Tokens
-from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_K, STRIP, Codes, Layout
-from numbafp4.kernels.tensor.variant import LINE_BYTES
 from numbafp4.operands import Packed, Weights
 from numbafp4.runtime.kernel import INT32, INT64
 from numbafp4.runtime.queue import Queue
@@ -58,10 +58,14 @@ class Int8(Engine):
 
     def load(self, b: DeviceArray) -> None:
         scheme, (k, n) = self.scheme, b.shape
-        self.k, self.n, self.experts = padded(k, LINE_BYTES), padded(n, STRIP), scheme.digits // scheme.shifts
-        strips, slabs = self.n // STRIP, self.k // SLAB_K
+        self.k, self.n, self.experts = (
+            padded(k, K_TILE_BYTES),
+            padded(n, ATOM_N),
+            scheme.digits // scheme.shifts,
+        )
+        strips, slabs = self.n // ATOM_N, self.k // ATOM_K
         self.layout = Layout(DIGITS, self.experts, scheme.shifts * strips, scheme.shifts * slabs, 0, 0)
-        self.slabs, pitch = self.array("b", (self.layout.nbytes,)), self.layout.strips * SLAB_RUNS
+        self.slabs, pitch = self.array("b", (self.layout.nbytes,)), self.layout.n_blocks * SLAB_RUNS
         digit_step = slabs * pitch if scheme.is_crt else strips * SLAB_RUNS
         planes = Planes(SLABS, self.n, self.k, pitch, digit_step, scheme.shifts, slabs * pitch)
         split(self.queue, b.transpose((1, 0)), scheme, planes, self.slabs[HEADER_BYTES:,])
@@ -100,7 +104,7 @@ class Int8(Engine):
             x.shape[1],
             None,
         )
-        gemm.launch(self.queue, gemm.family_for(self.queue.gpu, BFLOAT16), product)
+        dispatch.launch(self.queue, dispatch.family_for(self.queue.gpu, BFLOAT16), product)
         if not is_final:
             planes = sums.reinterpret((experts, m, self.n) if scheme.is_crt else (m, scheme.digits, self.n))
             join(
@@ -128,7 +132,7 @@ class Fp4(Engine):
     accumulator = FLOAT32
 
     def load(self, b: DeviceArray) -> None:
-        known_answers.require_whole_sums(self.queue, gemm.multiply)
+        known_answers.require_whole_sums(self.queue, dispatch.multiply)
         (k, self.n), digits = b.shape, self.scheme.digits
         self.k = padded(k, RUN)
         runs = self.k // RUN
@@ -139,7 +143,9 @@ class Fp4(Engine):
         m, digits, runs = a.shape[0], self.scheme.digits, self.k // RUN
         x = self._split("a", a, Planes(NIBBLES, m, self.k, digits * runs, runs), m)
         sums = self.array("sums", (m, digits * self.n), FLOAT32)
-        gemm.multiply(self.queue, x, Weights(self.weights.blocking, self.weights, None), None, sums, BFLOAT16)
+        dispatch.multiply(
+            self.queue, x, Weights(self.weights.blocking, self.weights, None), None, sums, BFLOAT16
+        )
         join(self.queue, sums.reinterpret((m, digits, self.n)), self.scheme, self.table, out, adds)
 
     def _split(self, name: str, matrix: DeviceArray, planes: Planes, rows: int) -> Packed:

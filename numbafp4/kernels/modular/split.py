@@ -19,9 +19,9 @@ from numbafp4.arithmetic.modular import (
 from numbafp4.arithmetic.primitives import Int, i32, i64, u64
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import inline
+from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N
 from numbafp4.kernels.grid import THREADS, blocks_for, quotient
 from numbafp4.kernels.modular import MODULUS
-from numbafp4.kernels.slabs import SLAB_K, STRIP
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -33,7 +33,7 @@ cuda = import_cuda()
 RUN = 8
 # Rows of bytes, slabs of bytes, or rows of E2M1 codes for half of each digit.
 ROWS, SLABS, NIBBLES = "rows", "slabs", "nibbles"
-SLAB_RUNS = STRIP * SLAB_K // RUN
+SLAB_RUNS = ATOM_N * ATOM_K // RUN
 
 
 class Planes(NamedTuple):
@@ -58,10 +58,10 @@ def _place_in_rows(index: Int, rows: Int, columns: Int, pitch: Int) -> tuple[Int
 @inline
 def _place_in_slabs(index: Int, rows: Int, columns: Int, pitch: Int) -> tuple[Int, Int, Int]:
     """A run is four of K for each of two channels, which is half of a lane's registers."""
-    along = quotient(index, rows * (SLAB_K // RUN))
-    within = index - along * rows * (SLAB_K // RUN)
+    along = quotient(index, rows * (ATOM_K // RUN))
+    within = index - along * rows * (ATOM_K // RUN)
     channel = (within >> 7) * 16 + (within >> 3 & 7) * 2
-    column = along * SLAB_K + (within >> 6 & 1) * 32 + (within & 1) * 16 + (within >> 1 & 3) * 4
+    column = along * ATOM_K + (within >> 6 & 1) * 32 + (within & 1) * 16 + (within >> 1 & 3) * 4
     return i64(channel), i64(column), along * pitch + within
 
 

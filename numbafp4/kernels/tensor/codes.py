@@ -6,7 +6,7 @@ from typing import Any
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.slabs import STEP_BYTES, channel_bytes, scale_restorer
+from numbafp4.kernels.gemm.layout import STEP_BYTES, channel_bytes, scale_restorer
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.unroll import collect, fold, map_values
 

@@ -10,7 +10,7 @@ from numbafp4.device.ptx.packed import multiply_by_half
 from numbafp4.device.ptx.words import permute_bytes
 from numbafp4.device.specialise import inline
 from numbafp4.formats import E4M3
-from numbafp4.kernels.slabs import E4M3_TOP_BITS, STEP_BYTES, Codes, unpack_fragment
+from numbafp4.kernels.gemm.layout import E4M3_TOP_BITS, STEP_BYTES, Codes, unpack_fragment
 from numbafp4.kernels.tensor.codes import code_loader
 from numbafp4.kernels.tensor.lines import seating
 from numbafp4.kernels.tensor.variant import Variant
@@ -29,12 +29,12 @@ def line_decoder(variant: Variant, strips: int, careful: bool) -> Callable[[Int,
     Unless `careful`, it takes one multiply a register, and is right only where the header's flag is clear.
     """
     codes, seat_of, part_bytes = variant.codes, seating(variant), strips * variant.part_bytes
-    words, first_scale, quarter_bytes = codes.scale_words, codes.code_bytes, codes.quarter_bytes
+    words, first_scale, fragment_bytes = codes.scale_words, codes.code_bytes, codes.fragment_bytes
 
     @inline
     def quarter_and_lane(thread: Int) -> tuple[Int, Int]:
         part, reader = seat_of(thread)
-        return i32(part * part_bytes + (reader >> 5) * quarter_bytes), i32(reader & 31)
+        return i32(part * part_bytes + (reader >> 5) * fragment_bytes), i32(reader & 31)
 
     if not variant.decodes:
         load = code_loader(variant, part_bytes)

@@ -14,7 +14,7 @@ from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2
 from numbafp4.device.ptx.warp import from_lane, from_partner_lane
 from numbafp4.device.ptx.words import sigmoid
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.slabs import STRIP
+from numbafp4.kernels.gemm.layout import ATOM_N
 from numbafp4.kernels.tensor.lines import seating
 from numbafp4.kernels.tensor.scaling import NO_FACTORS, Place, channel_factors, place_of, token_factor
 from numbafp4.kernels.tensor.variant import Variant
@@ -80,8 +80,8 @@ def aim(variant: Variant) -> Callable[..., Target]:
     joins_halves, seat_of, itemsize = variant.joins_halves, seating(variant), variant.out_dtype.itemsize
     # The bytes of output for a channel: an activation makes one item of two.
     size = itemsize // 2 if variant.activation else itemsize
-    column_bytes, width = (itemsize, STRIP // 2) if joins_halves else (size, STRIP)
-    applies_factors = variant.codes.has_factors and not variant.factors_vary
+    column_bytes, width = (itemsize, ATOM_N // 2) if joins_halves else (size, ATOM_N)
+    applies_factors = variant.codes.has_fp32_scales and not variant.factors_vary
 
     @inline
     def target_of(problem: Any, work: Any, rows: Int, strip: Int, thread: Int) -> Target:

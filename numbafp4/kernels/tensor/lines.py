@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.slabs import HEADER_BYTES, QUARTER
+from numbafp4.kernels.gemm.layout import HEADER_BYTES, WARP_N
 from numbafp4.kernels.tensor.variant import Variant
 
 
@@ -31,7 +31,7 @@ class Source(NamedTuple):
 @functools.cache
 def source_finder(variant: Variant) -> Callable[[Any, Any], Source]:
     """`source = source_of(problem, work)`."""
-    slab_bytes, quarter_bytes = variant.codes.slab_bytes, variant.codes.quarter_bytes
+    atom_bytes, fragment_bytes = variant.codes.atom_bytes, variant.codes.fragment_bytes
     part_bytes, slabs_per_line, joins_halves = (
         variant.part_bytes,
         variant.slabs_per_line,
@@ -40,11 +40,11 @@ def source_finder(variant: Variant) -> Callable[[Any, Any], Source]:
 
     @inline
     def source_of(problem: Any, work: Any) -> Source:
-        pitch = problem.strips * slab_bytes
+        pitch = problem.strips * atom_bytes
         address = (
             problem.weights + HEADER_BYTES + work.expert * problem.slabs * pitch + work.strip * part_bytes
         )
-        part_step = (problem.output.n >> 1) // QUARTER * quarter_bytes if joins_halves else pitch
+        part_step = (problem.output.n >> 1) // WARP_N * fragment_bytes if joins_halves else pitch
         return Source(address, i32(work.strips * part_bytes), part_step, slabs_per_line * pitch)
 
     return source_of

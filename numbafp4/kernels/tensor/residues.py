@@ -11,7 +11,7 @@ from numbafp4.arithmetic.modular import reduce_word
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.ptx.memory import load_words, store_if_less, store_pair_if_less
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.slabs import STRIP
+from numbafp4.kernels.gemm.layout import ATOM_N
 from numbafp4.kernels.tensor.scaling import Place, place_of
 from numbafp4.kernels.tensor.variant import Variant
 
@@ -34,7 +34,7 @@ def aim(variant: Variant) -> Callable[..., Target]:
     @inline
     def target_of(problem: Any, work: Any, rows: Int, strip: Int, thread: Int) -> Target:
         output, token = problem.output, 2 * (thread & 3)
-        column = i32((work.strip + strip) * STRIP + (thread >> 2) * 2)
+        column = i32((work.strip + strip) * ATOM_N + (thread >> 2) * 2)
         return Target(
             output.address + ((work.row + token) * output.n + column) * size,
             output.n * size,

@@ -9,8 +9,8 @@ import numpy as np
 from numbafp4.arithmetic.primitives import Float, Int, float_of, i32
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_K, STRIP
-from numbafp4.kernels.tensor.variant import FACTOR_SPAN, Variant
+from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, FP32_SCALE_SPAN, HEADER_BYTES
+from numbafp4.kernels.tensor.variant import Variant
 
 _load_one, _load_two = load_words("global", 1), load_words("global", 2)
 NO_FACTORS = (np.float32(1), np.float32(1))
@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 @inline
 def place_of(factors: Any, expert: Int, channel: Int, row: Int) -> Place:
-    channels = factors.strips * STRIP
+    channels = factors.strips * ATOM_N
     start = factors.weights + HEADER_BYTES + factors.strips * factors.strip_bytes
     w = start + 4 * (expert * factors.w_spans * channels + channel) if factors.w_spans else 0
     return Place(w, i32(channels * (factors.w_spans > 1)), factors.x + 4 * row, factors.x_step)
@@ -58,7 +58,7 @@ def token_factor(place: Any, span: Int, token: Int) -> Float:
 @functools.cache
 def span_finder(variant: Variant) -> Callable[[Int], Int]:
     """`span = span_of(line)`."""
-    shift = (FACTOR_SPAN // (SLAB_K * variant.slabs_per_line)).bit_length() - 1
+    shift = (FP32_SCALE_SPAN // (ATOM_K * variant.slabs_per_line)).bit_length() - 1
     return inline(lambda line: i32(line >> shift))
 
 

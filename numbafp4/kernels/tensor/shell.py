@@ -8,13 +8,13 @@ import numpy as np
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import Int
 from numbafp4.kernels import convert
-from numbafp4.kernels.product import Product
-from numbafp4.kernels.slabs import SLAB_K
+from numbafp4.kernels.gemm.layout import ATOM_K, K_TILE_BYTES
+from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.tensor import epilogue, residues
 from numbafp4.kernels.tensor.epilogue import BIAS_DTYPES, Output
 from numbafp4.kernels.tensor.scaling import Factors
 from numbafp4.kernels.tensor.schedule import Groups, item_code, panel_height
-from numbafp4.kernels.tensor.variant import LINE_BYTES, Variant
+from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.runtime.kernel import ADDRESS, INT32
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -78,11 +78,11 @@ def entry_point(body: Callable[[Problem, Int, Int, Int], None]) -> Callable[...,
         slabs: Int,
         lines: Int,
         panel: Int,
-        slab_bytes: Int,
+        atom_bytes: Int,
         w_spans: Int,
         x_step: Int,
     ) -> None:
-        factors = Factors(weights, experts * slabs * slab_bytes, strips, w_spans, x_factors, x_step)
+        factors = Factors(weights, experts * slabs * atom_bytes, strips, w_spans, x_factors, x_step)
         described = Groups(groups, group_item, has_counts, experts, rows)
         output = Output(out, n, bias, bias_dtype, bias_pitch)
         body(Problem(weights, strips, slabs, lines, panel, described, factors, output), a, b, c)
@@ -99,22 +99,22 @@ def job_for(queue: Queue, product: Product) -> Job:
     paired = bool(activation) or sums.dtype.itemsize == 4 or (n % 2 == 0 and sums.pointer % 4 == 0)
     x_varies = x.factors is not None and x.factors.shape[0] > 1
     by_token, vary = x.factors is not None, x_varies or layout.spans > 1
-    joins = by_token and vary and layout.codes.has_factors and layout.is_level
+    joins = by_token and vary and layout.codes.has_fp32_scales and layout.is_level
     variant = Variant(layout.codes, sums.dtype, paired, activation, x.types, by_token, vary, joins)
-    lines = -(-k // (SLAB_K * variant.slabs_per_line))
+    lines = -(-k // (ATOM_K * variant.slabs_per_line))
     arguments = (
         *(weights, groups, bias, sums, x.factors),
         *(groups and item_code(groups.dtype), product.has_counts),
         *(bias and has_bias and BIAS_DTYPES.index(bias.dtype), product.bias_pitch),
-        *(rows, layout.experts, n, layout.strips, layout.slabs, lines),
-        panel_height(rows // layout.experts, layout.strips * variant.line_bytes),
-        *(layout.codes.slab_bytes, layout.spans, x.factors.shape[1] if x.factors and x_varies else 0),
+        *(rows, layout.experts, n, layout.n_blocks, layout.k_atoms, lines),
+        panel_height(rows // layout.experts, layout.n_blocks * variant.line_bytes),
+        *(layout.codes.atom_bytes, layout.spans, x.factors.shape[1] if x.factors and x_varies else 0),
     )
     if x.types.scale:
-        aligned = Rows(x.values, lines * LINE_BYTES, x.values.shape[-1])
+        aligned = Rows(x.values, lines * K_TILE_BYTES, x.values.shape[-1])
     else:
         aligned = _aligned_rows(queue, x.values, BFLOAT16 if variant.decodes else x.values.dtype, rows, k)
-    return Job(variant, aligned, (rows, layout.experts, layout.strips, lines), arguments)
+    return Job(variant, aligned, (rows, layout.experts, layout.n_blocks, lines), arguments)
 
 
 def _aligned_rows(queue: Queue, x: DeviceArray, dtype: np.dtype, rows: int, k: int) -> Rows:

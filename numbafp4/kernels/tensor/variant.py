@@ -6,12 +6,7 @@ import numpy as np
 
 from numbafp4.arithmetic.activations import SWIGLU
 from numbafp4.device.ptx.mma import BF16, Multiply
-from numbafp4.kernels.slabs import SLAB_K, Codes
-
-# A line is four multiplies deep. If those take scales, a token has a word of them for each.
-LINE_BYTES, LINE_SCALE_BYTES = 128, 16
-# Of K under a float32 scale, unless it covers all of K.
-FACTOR_SPAN = 128
+from numbafp4.kernels.gemm.layout import ATOM_K, Codes
 
 
 class Variant(NamedTuple):
@@ -31,7 +26,7 @@ class Variant(NamedTuple):
 
     @property
     def slabs_per_line(self) -> int:
-        return 4 * self.types.depth // SLAB_K
+        return 4 * self.types.depth // ATOM_K
 
     @property
     def zero(self) -> np.generic:
@@ -41,7 +36,7 @@ class Variant(NamedTuple):
     @property
     def line_bytes(self) -> int:
         """Of one strip's weights."""
-        return self.slabs_per_line * self.codes.slab_bytes
+        return self.slabs_per_line * self.codes.atom_bytes
 
     @property
     def joins_halves(self) -> bool:
@@ -69,8 +64,8 @@ class Variant(NamedTuple):
 
     @property
     def promotes_by_channel(self) -> bool:
-        return self.factors_vary and self.codes.has_factors
+        return self.factors_vary and self.codes.has_fp32_scales
 
     @property
     def has_careful_loop(self) -> bool:
-        return self.codes.may_be_unusual and self.decodes
+        return self.codes.may_have_special_values and self.decodes

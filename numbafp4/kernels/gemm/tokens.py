@@ -10,12 +10,11 @@ from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.formats import E0M3
 from numbafp4.kernels import casts, convert
-from numbafp4.kernels.factors import fill_factors
+from numbafp4.kernels.gemm.fp32_scales import fill_factors
+from numbafp4.kernels.gemm.layout import FP32_SCALE_SPAN, WHOLE, Codes, Layout, span_of
+from numbafp4.kernels.gemm.product import Tokens
+from numbafp4.kernels.gemm.scaled_rows import scaled_rows
 from numbafp4.kernels.portable import hadamard
-from numbafp4.kernels.product import Tokens
-from numbafp4.kernels.scaled_rows import scaled_rows
-from numbafp4.kernels.slabs import WHOLE, Codes, Layout, span_of
-from numbafp4.kernels.tensor.variant import FACTOR_SPAN
 from numbafp4.operands import Packed
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -29,7 +28,7 @@ def suits_tensor_cores(x: DeviceArray | Packed, layout: Layout) -> bool:
     spans = [layout.span] + (
         [span_of(x.blocking)] if isinstance(x, Packed) and not x.blocking.format.scale else []
     )
-    return all(span in (0, FACTOR_SPAN, WHOLE) for span in spans)
+    return all(span in (0, FP32_SCALE_SPAN, WHOLE) for span in spans)
 
 
 def multiply_for(x: Blocking, codes: Codes, architecture: str) -> Multiply:

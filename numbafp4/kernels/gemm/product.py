@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from numbafp4.device.ptx.mma import BF16, Multiply
-from numbafp4.kernels.slabs import Layout
+from numbafp4.kernels.gemm.layout import Layout
 from numbafp4.runtime.views import DeviceArray
 
 

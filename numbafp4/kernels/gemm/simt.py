@@ -15,9 +15,9 @@ from numbafp4.arithmetic.primitives import Float, Int, add, float_of, multiply
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import inline
 from numbafp4.kernels.convert import contiguous
+from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, HEADER_BYTES, WHOLE, Codes, weight_reader
+from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.grid import SHARED_REQUESTS
-from numbafp4.kernels.product import Product
-from numbafp4.kernels.slabs import HEADER_BYTES, SLAB_K, STRIP, WHOLE, Codes, weight_reader
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import GPU, Queue
 
@@ -27,7 +27,7 @@ DESCRIPTION = "the portable kernel"
 
 _NO_GROUPS, _OFFSETS, _COUNTS = range(3)
 # An odd pitch keeps the threads of a warp on different banks.
-_PITCH = SLAB_K + 1
+_PITCH = ATOM_K + 1
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,10 @@ def gemm_kernel(
 ) -> OldKernel:
     tile_rows, row_threads, channel_threads = tile.rows, tile.row_threads, tile.channel_threads
     threads = row_threads * channel_threads
-    own_rows, own_channels = tile_rows // row_threads, STRIP // channel_threads
-    x_size, w_size, patch_size = tile_rows * _PITCH, STRIP * _PITCH, own_rows * own_channels
+    own_rows, own_channels = tile_rows // row_threads, ATOM_N // channel_threads
+    x_size, w_size, patch_size = tile_rows * _PITCH, ATOM_N * _PITCH, own_rows * own_channels
     read, write = reader(x_dtype), writer(out_dtype)
-    read_weight, slab_words = weight_reader(codes), codes.slab_bytes // 4
+    read_weight, slab_words = weight_reader(codes), codes.atom_bytes // 4
 
     @inline
     def stage_weights(
@@ -72,8 +72,8 @@ def gemm_kernel(
         """A factor that changes along K goes into the weights here, as `dequantize` would put it."""
         channels, depth, start = corner
         first, pitch, span = factors
-        for index in range(thread, channels * SLAB_K, threads):
-            channel, column = divmod(index, SLAB_K)
+        for index in range(thread, channels * ATOM_K, threads):
+            channel, column = divmod(index, ATOM_K)
             if column < depth:
                 weight = read_weight(words, slab, channel, column)
                 if 0 < span < WHOLE:
@@ -86,12 +86,12 @@ def gemm_kernel(
     def stage_activations(
         x: Items, k: int, row: int, end: int, along: int, thread: int, staged: Items
     ) -> None:
-        for index in range(thread, tile_rows * SLAB_K, threads):
-            i, column = index // SLAB_K, along * SLAB_K + index % SLAB_K
+        for index in range(thread, tile_rows * ATOM_K, threads):
+            i, column = index // ATOM_K, along * ATOM_K + index % ATOM_K
             value: Float = np.float32(0)
             if row + i < end and column < k:
                 value = read(x[(row + i) * k + column])
-            staged[i * _PITCH + index % SLAB_K] = value
+            staged[i * _PITCH + index % ATOM_K] = value
 
     @inline
     def accumulate(staged: Items, decoded: Items, depth: int, thread: int, sums: Items) -> None:
@@ -124,7 +124,7 @@ def gemm_kernel(
             cuda.syncthreads()
         sums = cuda.local.array(patch_size, np.float32)
         thread = cuda.threadIdx.x
-        strips = (n + STRIP - 1) // STRIP
+        strips = (n + ATOM_N - 1) // ATOM_N
         first_factor = HEADER_BYTES // 4 + experts * slabs * strips * slab_words
         end = _clamp(np.int64(groups[0]), 0, rows) if grouping == _OFFSETS else 0
         # This block's next tile, counted from the current expert's first.
@@ -140,10 +140,14 @@ def gemm_kernel(
                 row, strip = start + index // strips * tile_rows, index % strips
                 for i in range(patch_size):
                     sums[i] = 0
-                factors = (first_factor + (expert * spans * strips + strip) * STRIP, strips * STRIP, span)
-                for along in range((k + SLAB_K - 1) // SLAB_K):
+                factors = (first_factor + (expert * spans * strips + strip) * ATOM_N, strips * ATOM_N, span)
+                for along in range((k + ATOM_K - 1) // ATOM_K):
                     slab = HEADER_BYTES // 4 + ((expert * slabs + along) * strips + strip) * slab_words
-                    corner = (min(STRIP, n - strip * STRIP), min(SLAB_K, k - along * SLAB_K), along * SLAB_K)
+                    corner = (
+                        min(ATOM_N, n - strip * ATOM_N),
+                        min(ATOM_K, k - along * ATOM_K),
+                        along * ATOM_K,
+                    )
                     stage_weights(words, slab, corner, factors, thread, decoded)
                     stage_activations(x, k, row, end, along, thread, staged)
                     cuda.syncthreads()
@@ -152,7 +156,7 @@ def gemm_kernel(
                 for i in range(patch_size):
                     out_row = row + thread // channel_threads + i // own_channels * row_threads
                     within = thread % channel_threads + i % own_channels * channel_threads
-                    channel, total = strip * STRIP + within, sums[i]
+                    channel, total = strip * ATOM_N + within, sums[i]
                     if out_row < end and channel < n:
                         if span == WHOLE:
                             total = multiply(total, float_of(words[factors[0] + within]))
@@ -178,7 +182,7 @@ def multiply_grouped(queue: Queue, product: Product, forced: PortableTile | None
     kernel = gemm_kernel(
         tile, layout.codes, x.dtype, INT64 if groups is None else groups.dtype, product.out.dtype
     )
-    most_tiles = (product.rows // tile.rows + min(layout.experts, product.rows)) * layout.strips
+    most_tiles = (product.rows // tile.rows + min(layout.experts, product.rows)) * layout.n_blocks
     queue.launch(
         kernel,
         min(most_tiles, 4 * queue.gpu.multiprocessors),
@@ -193,7 +197,7 @@ def multiply_grouped(queue: Queue, product: Product, forced: PortableTile | None
         layout.experts,
         product.n,
         product.k,
-        layout.slabs,
+        layout.k_atoms,
         layout.span,
         layout.spans,
     )

@@ -10,16 +10,17 @@ import numpy as np
 from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
-from numbafp4.kernels import known_answers, repack, tokens
+from numbafp4.kernels import known_answers
 from numbafp4.kernels.convert import contiguous, copy
+from numbafp4.kernels.gemm import repack, tokens
+from numbafp4.kernels.gemm import simt as portable
+from numbafp4.kernels.gemm.layout import WARP_N, layout_of
+from numbafp4.kernels.gemm.product import Product, Tokens
+from numbafp4.kernels.gemm.simt import PortableTile
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.mma import kernel as mma
 from numbafp4.kernels.mma.tile import MmaTile
-from numbafp4.kernels.portable import gemm as portable
-from numbafp4.kernels.portable.gemm import PortableTile
-from numbafp4.kernels.product import Product, Tokens
-from numbafp4.kernels.slabs import QUARTER, layout_of
 from numbafp4.kernels.tensor.epilogue import OUT_DTYPES
 from numbafp4.operands import Packed, Weights
 from numbafp4.runtime import first_use, replay
@@ -61,7 +62,7 @@ def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute_dtype
 
 def can_fuse(gpu: GPU, x: DeviceArray, weights: Weights, compute_dtype: np.dtype, activation: str) -> bool:
     """Whether the product's epilogue can apply the activation. Halves of N must not share a quarter."""
-    has_partners = activation == GPT_OSS or weights.blocking.shape[1] % (2 * QUARTER) == 0
+    has_partners = activation == GPT_OSS or weights.blocking.shape[1] % (2 * WARP_N) == 0
     return has_partners and family_of(gpu, x, weights, compute_dtype) is not portable
 
 

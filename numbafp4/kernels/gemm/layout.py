@@ -39,9 +39,12 @@ from numbafp4.blocking import Blocking
 from numbafp4.device.specialise import inline
 from numbafp4.formats import E4M3, E8M0, ElementFormat
 
-STRIP = 64
-QUARTER = 16
-SLAB_K = 64
+ATOM_N, ATOM_K = 64, 64
+WARP_N = 16
+# A k_tile is four multiplies deep: this much of a row of `x`, and a word of scales for each that takes them.
+K_TILE_BYTES, K_TILE_SCALE_BYTES = 128, 16
+# Tensor cores can follow a float32 scale that changes this often along K.
+FP32_SCALE_SPAN = 128
 STEP_BYTES = 512  # of a quarter's bytes for 32 of K
 # Its first word is 1 if any scale is large or any code is not finite, so that kernels need not ask of each.
 HEADER_BYTES = 128
@@ -68,20 +71,20 @@ class Codes(NamedTuple):
     @property
     def code_bytes(self) -> int:
         """Of a quarter."""
-        return QUARTER * SLAB_K // (2 if self.element.bits == 4 else 1)
+        return WARP_N * ATOM_K // (2 if self.element.bits == 4 else 1)
 
     @property
     def scale_words(self) -> int:
         """Of each thread."""
-        return SLAB_K // self.block // 2 if self.scale else 0
+        return ATOM_K // self.block // 2 if self.scale else 0
 
     @property
-    def quarter_bytes(self) -> int:
+    def fragment_bytes(self) -> int:
         return self.code_bytes + 32 * self.scale_words
 
     @property
-    def slab_bytes(self) -> int:
-        return 4 * self.quarter_bytes
+    def atom_bytes(self) -> int:
+        return 4 * self.fragment_bytes
 
     @property
     def placement(self) -> int:
@@ -97,11 +100,11 @@ class Codes(NamedTuple):
         return 2.0 ** (self.placement - gain)
 
     @property
-    def has_factors(self) -> bool:
+    def has_fp32_scales(self) -> bool:
         return self.scale != E8M0
 
     @property
-    def may_be_unusual(self) -> bool:
+    def may_have_special_values(self) -> bool:
         """Whether the header's flag can be set."""
         return self.scale == E8M0 or self.element.has_nan
 
@@ -109,23 +112,23 @@ class Codes(NamedTuple):
 class Layout(NamedTuple):
     codes: Codes
     experts: int
-    strips: int
-    slabs: int  # along K
+    n_blocks: int
+    k_atoms: int
     span: int  # of K under one factor: 0 if there are none
     spans: int
     is_level: bool = False  # the channels of a strip have the same factors
 
     @property
     def expert_bytes(self) -> int:
-        return self.slabs * self.strips * self.codes.slab_bytes
+        return self.k_atoms * self.n_blocks * self.codes.atom_bytes
 
     @property
-    def factors_start(self) -> int:
+    def fp32_scales_start(self) -> int:
         return HEADER_BYTES + self.experts * self.expert_bytes
 
     @property
     def nbytes(self) -> int:
-        return self.factors_start + 4 * self.experts * self.spans * self.strips * STRIP
+        return self.fp32_scales_start + 4 * self.experts * self.spans * self.n_blocks * ATOM_N
 
 
 def span_of(blocking: Blocking) -> int:
@@ -136,13 +139,13 @@ def span_of(blocking: Blocking) -> int:
 def layout_of(blocking: Blocking) -> Layout:
     """One-byte scales go into the slabs, repeated if need be, unless their blocks cut a step of 16."""
     format, (experts, n, k), width = blocking.format, blocking.shape, span_of(blocking)
-    strips, slabs = -(-n // STRIP), -(-k // SLAB_K)
+    strips, slabs = -(-n // ATOM_N), -(-k // ATOM_K)
     if format.scale and width % 16 == 0:
         codes = Codes(format.element, format.scale, 32 if width % 32 == 0 and format.block == 32 else 16)
         spans = int(format.has_global_scale)
         return Layout(codes, experts, strips, slabs, WHOLE * spans, spans, is_level=True)
     slabs += slabs % 2  # FP8 multiplies take them in pairs
-    is_level = blocking.rows_per_scale % STRIP == 0 or blocking.scale_rows == 1
+    is_level = blocking.rows_per_scale % ATOM_N == 0 or blocking.scale_rows == 1
     spans = max(blocking.blocks_across, 1)
     return Layout(Codes(format.element, None, 0), experts, strips, slabs, width, spans, is_level)
 
@@ -233,7 +236,7 @@ def _rotated_right(word: Int, distance: int) -> Int:
 def weight_reader(codes: Codes) -> Callable[..., Float]:
     """`read(words, slab, channel, column)`: one weight of the slab at that word, before its factor."""
     bits, block, scale_words = codes.element.bits, codes.block, codes.scale_words
-    first_scale, quarter_words = codes.code_bytes // 4, codes.quarter_bytes // 4
+    first_scale, quarter_words = codes.code_bytes // 4, codes.fragment_bytes // 4
     decode, load_scale = decoder(codes.element), scale_coder(codes)[1]
     per_shortfall = np.float32(1 / codes.shortfall)
 
@@ -249,7 +252,7 @@ def weight_reader(codes: Codes) -> Callable[..., Float]:
 
     @inline
     def read(words: Int, slab: int, channel: int, column: int) -> Float:
-        quarter, within = slab + channel // QUARTER * quarter_words, channel % QUARTER
+        quarter, within = slab + channel // WARP_N * quarter_words, channel % WARP_N
         value = decode(code_at(words, quarter, within, column))
         if not scale_words:
             return value * per_shortfall

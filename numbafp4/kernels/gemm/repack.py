@@ -14,13 +14,12 @@ from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import inline
 from numbafp4.formats import E4M3, E8M0
 from numbafp4.kernels.convert import contiguous
-from numbafp4.kernels.factors import fill_factors
-from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.kernels.slabs import (
+from numbafp4.kernels.gemm.fp32_scales import fill_factors
+from numbafp4.kernels.gemm.layout import (
+    ATOM_K,
+    ATOM_N,
     HEADER_BYTES,
-    QUARTER,
-    SLAB_K,
-    STRIP,
+    WARP_N,
     Codes,
     Layout,
     layout_of,
@@ -28,6 +27,7 @@ from numbafp4.kernels.slabs import (
     scale_coder,
     span_of,
 )
+from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.operands import Packed
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
@@ -75,7 +75,7 @@ def _readers(codes: Codes) -> tuple[Callable[..., Int], Callable[..., Int]]:
 @functools.cache
 def repack_kernel(codes: Codes) -> OldKernel:
     (scale_at, codes_at), store_scale = _readers(codes), scale_coder(codes)[0]
-    quarter_words, code_words = codes.quarter_bytes // 4, codes.code_bytes // 4
+    quarter_words, code_words = codes.fragment_bytes // 4, codes.code_bytes // 4
     slab_words, scale_words = 4 * quarter_words, max(codes.scale_words, 1)
     block, is_narrow = codes.block, codes.element.bits == 4
     small_from = codes.placement if codes.scale == E8M0 else 0
@@ -113,22 +113,22 @@ def repack_kernel(codes: Codes) -> OldKernel:
         row_bytes: int,
         width: int,
     ) -> None:
-        strips, source = (n + STRIP - 1) // STRIP, (data, scales, header, k, row_bytes, width)
+        strips, source = (n + ATOM_N - 1) // ATOM_N, (data, scales, header, k, row_bytes, width)
         for position in range(cuda.grid(1), count, cuda.gridsize(1)):
             # Neighbouring slabs here go along K, where the rows that they read continue.
             in_slab, along = position % slab_words, position // slab_words % depth
             quarter, index = divmod(in_slab, quarter_words)
             expert, strip = divmod(position // slab_words // depth, strips)
             pair = index % 128 // 16 if index < code_words else (index - code_words) // scale_words
-            channel = strip * STRIP + quarter * QUARTER + 2 * pair
+            channel = strip * ATOM_N + quarter * WARP_N + 2 * pair
             rows = (
                 expert * n + channel if channel < n else -1,
                 expert * n + channel + 1 if channel + 1 < n else -1,
             )
             if index < code_words:
-                word = code_word(source, rows, along * SLAB_K, index)
+                word = code_word(source, rows, along * ATOM_K, index)
             else:
-                word = scale_word(source, rows, along * SLAB_K, (index - code_words) % scale_words)
+                word = scale_word(source, rows, along * ATOM_K, (index - code_words) % scale_words)
             words[((expert * depth + along) * strips + strip) * slab_words + in_slab] = word
 
     arrays = [pointer_to(dtype) for dtype in (np.uint8, np.uint8, np.int32, np.int32)]
@@ -143,7 +143,9 @@ def repack(queue: Queue, packed: Packed, buffer: DeviceArray) -> None:
     """Fill the buffer. Host weights go up a few experts at a time, through one staging area."""
     layout, parts = layout_of(packed.blocking), [part for part in packed[1:] if part is not None]
     queue.fill(buffer.reinterpret((HEADER_BYTES,)), 0)
-    queue.fill(buffer.reinterpret((layout.nbytes - layout.factors_start,), offset=layout.factors_start), 0)
+    queue.fill(
+        buffer.reinterpret((layout.nbytes - layout.fp32_scales_start,), offset=layout.fp32_scales_start), 0
+    )
     if isinstance(packed.data, DeviceArray):
         _repack_experts(
             queue, Packed(packed.blocking, *[contiguous(queue, part) for part in parts]), layout, buffer, 0
@@ -161,10 +163,10 @@ def repack(queue: Queue, packed: Packed, buffer: DeviceArray) -> None:
 
 
 def _repack_experts(queue: Queue, packed: Packed, layout: Layout, buffer: DeviceArray, first: int) -> None:
-    (experts, n, k), codes, channels = packed.blocking.shape, layout.codes, layout.strips * STRIP
+    (experts, n, k), codes, channels = packed.blocking.shape, layout.codes, layout.n_blocks * ATOM_N
     start = HEADER_BYTES + first * layout.expert_bytes
     words = buffer.reinterpret((experts * layout.expert_bytes // 4,), np.int32, start)
-    sizes = (words.size, n, k, layout.slabs, packed.data.shape[-1], span_of(packed.blocking))
+    sizes = (words.size, n, k, layout.k_atoms, packed.data.shape[-1], span_of(packed.blocking))
     queue.launch(
         repack_kernel(codes),
         blocks_for(words.size, queue.gpu),
@@ -177,6 +179,6 @@ def _repack_experts(queue: Queue, packed: Packed, layout: Layout, buffer: Device
     if layout.span:
         per_expert = layout.spans * channels
         factors = buffer.reinterpret(
-            (experts * per_expert,), np.float32, layout.factors_start + 4 * first * per_expert
+            (experts * per_expert,), np.float32, layout.fp32_scales_start + 4 * first * per_expert
         )
         fill_factors(queue, packed, codes.scale is None, codes.shortfall, factors, (per_expert, channels))

@@ -16,9 +16,8 @@ from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.mma import Multiply
 from numbafp4.device.specialise import inline
 from numbafp4.formats import ELEMENT_FORMATS
+from numbafp4.kernels.gemm.layout import K_TILE_BYTES, K_TILE_SCALE_BYTES, span_of
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.kernels.slabs import span_of
-from numbafp4.kernels.tensor.variant import LINE_BYTES, LINE_SCALE_BYTES
 from numbafp4.operands import Packed
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
@@ -26,7 +25,7 @@ from numbafp4.runtime.views import DeviceArray
 
 cuda = import_cuda()
 
-_CODE_WORDS, _SCALE_WORDS = LINE_BYTES // 4, LINE_SCALE_BYTES // 4
+_CODE_WORDS, _SCALE_WORDS = K_TILE_BYTES // 4, K_TILE_SCALE_BYTES // 4
 
 
 @functools.cache
@@ -76,7 +75,7 @@ def scaled_rows(queue: Queue, x: Packed, types: Multiply) -> DeviceArray:
     """The parts of `x` are contiguous."""
     *leading, k = x.blocking.shape
     lines = -(-k // (4 * types.depth))
-    rows = queue.temporary((math.prod(leading), lines * (LINE_BYTES + LINE_SCALE_BYTES)), np.uint8)
+    rows = queue.temporary((math.prod(leading), lines * (K_TILE_BYTES + K_TILE_SCALE_BYTES)), np.uint8)
     sizes = (rows.size // 4, lines, k, x.data.shape[-1], span_of(x.blocking))
     queue.launch(rows_kernel(types), blocks_for(sizes[0], queue.gpu), x.data, x.scales, rows, *sizes)
     return rows
