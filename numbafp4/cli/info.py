@@ -74,7 +74,7 @@ def _toolchain() -> str:
 def _kernels_on(gpu: GPU) -> dict[str, str]:
     from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
 
-    architecture = kernels("casts").instruction_set(gpu)
+    architecture = kernels("quant.casts").instruction_set(gpu)
 
     def formats_with(has_instruction: Callable[..., bool]) -> str:
         names = [name for name, element in ELEMENT_FORMATS.items() if has_instruction(element, architecture)]

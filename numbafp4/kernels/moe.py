@@ -3,9 +3,9 @@
 import numpy as np
 
 from numbafp4.arithmetic.floats import FLOAT32
-from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.gemm import dispatch
 from numbafp4.kernels.portable import mixing, routing
+from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.operands import Weights
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

@@ -78,7 +78,7 @@ def quantize(
         parts = (results[0].view, results[1].view, results[2].view if format.has_global_scale else None)
         source, limit = site.fetch(values.view).transpose(order), limits[0].view if limits else None
         if site.on_gpu:
-            kernels("casts").quantize(site.queue, source, blocking, recipe, checked, limit, parts)
+            kernels("quant.casts").quantize(site.queue, source, blocking, recipe, checked, limit, parts)
         else:
             limit = (
                 None if limit is None else np.broadcast_to(_checked_values(site.on_host(limit)), stored[:-2])
@@ -106,7 +106,7 @@ def dequantize(
         data, scales, *global_scale = (site.fetch(operand.view) for operand in operands)
         parts = (data, scales, global_scale[0] if global_scale else None)
         if site.on_gpu:
-            kernels("casts").dequantize(site.queue, parts, q._blocking, q.axis, result.view)
+            kernels("quant.casts").dequantize(site.queue, parts, q._blocking, q.axis, result.view)
         else:
             cpu_dequantize.dequantize(parts, q._blocking, result.view.transpose(axis_last(q.axis, q.ndim)))
         return result.deliver()
@@ -142,7 +142,7 @@ def stack(qs: Iterable[QuantizedArray], *, device: Any = None, stream: Any = Non
             for index, layer in enumerate(layers):
                 if site.on_gpu:
                     target = result.view.reinterpret(shape, offset=index * layer.view.nbytes)
-                    kernels("convert").copy(site.queue, site.fetch(layer.view), target)
+                    kernels("quant.convert").copy(site.queue, site.fetch(layer.view), target)
                 else:
                     result.view[index] = site.fetch(layer.view)
             parts.append(result.deliver())

@@ -57,7 +57,7 @@ def encode(
     with Site([values, *request.operands], device, stream) as site:
         result, checked = site.result(values.view.shape, _BYTES, out), request.at(site)
         if site.on_gpu:
-            kernels("casts").encode(
+            kernels("quant.casts").encode(
                 site.queue, site.fetch(values.view), element, checked, saturate, result.view
             )
         else:
@@ -108,7 +108,7 @@ def decode(
     with Site([source], device, stream) as site:
         result = site.result(source.view.shape, dtype, out)
         if site.on_gpu:
-            kernels("casts").decode(site.queue, _bytes_on_gpu(site, source), element, result.view)
+            kernels("quant.casts").decode(site.queue, _bytes_on_gpu(site, source), element, result.view)
         else:
             items, values = np.atleast_1d(site.fetch(source.view), result.view)
             cpu_elements.decode(items, element, values)
@@ -127,7 +127,9 @@ def pack(codes: Any, format: Any, *, out: Any = None, device: Any = None, stream
     with Site([source], device, stream) as site:
         result = site.result((*leading, packed_length(element, length)), _BYTES, out)
         if site.on_gpu:
-            kernels("portable.packing").pack(site.queue, _bytes_on_gpu(site, source), element, result.view)
+            kernels("quant.generic.packing").pack(
+                site.queue, _bytes_on_gpu(site, source), element, result.view
+            )
         else:
             cpu_packing.pack(site.fetch(source.view), element, result.view)
         return result.deliver()
@@ -147,7 +149,9 @@ def unpack(
     with Site([source], device, stream) as site:
         result = site.result((*leading, length), _BYTES, out)
         if site.on_gpu:
-            kernels("portable.packing").unpack(site.queue, _bytes_on_gpu(site, source), element, result.view)
+            kernels("quant.generic.packing").unpack(
+                site.queue, _bytes_on_gpu(site, source), element, result.view
+            )
         else:
             cpu_packing.unpack(site.fetch(source.view), element, result.view)
         return result.deliver()

@@ -68,7 +68,7 @@ def _one_byte_items(array: Any, name: str) -> Operand:
 
 def _rearrange(site: Site, plain: Any, swizzled: Any, layout: Layout, to_swizzled: bool) -> None:
     if site.on_gpu:
-        kernels("portable.swizzle").rearrange(site.queue, plain, swizzled, layout, to_swizzled)
+        kernels("quant.generic.swizzle").rearrange(site.queue, plain, swizzled, layout, to_swizzled)
     elif plain.size:
         *leading, rows, columns = plain.shape
         flat = swizzled.view(np.uint8).reshape(*leading, -1)

@@ -12,7 +12,6 @@ from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.architectures import ARCHITECTURES, FROM_HOPPER
 from numbafp4.device.ptx.mma import Multiply
-from numbafp4.kernels import convert
 from numbafp4.kernels.gemm import fp32_scales, repack, scaled_rows, simt
 from numbafp4.kernels.gemm.layout import layout_of
 from numbafp4.kernels.hopper import kernel as hopper
@@ -21,22 +20,14 @@ from numbafp4.kernels.mma import kernel as mma
 from numbafp4.kernels.mma import tile as mma_tile
 from numbafp4.kernels.modular import join, plain, split
 from numbafp4.kernels.modular.engines import DIGITS
-from numbafp4.kernels.portable import (
-    dequantize,
-    elements,
-    hadamard,
-    maxima,
-    mixing,
-    packing,
-    quantize,
-    routing,
-    swizzle,
-)
-from numbafp4.kernels.streaming import dequantize as fast_dequantize
-from numbafp4.kernels.streaming import elements as fast_elements
-from numbafp4.kernels.streaming import quantize as fast_quantize
-from numbafp4.kernels.streaming.codec import Encoding
-from numbafp4.kernels.streaming.patches import LARGEST
+from numbafp4.kernels.portable import mixing, routing
+from numbafp4.kernels.quant import convert
+from numbafp4.kernels.quant.generic import dequantize, elements, hadamard, maxima, packing, quantize, swizzle
+from numbafp4.kernels.quant.vectorized import dequantize as fast_dequantize
+from numbafp4.kernels.quant.vectorized import elements as fast_elements
+from numbafp4.kernels.quant.vectorized import quantize as fast_quantize
+from numbafp4.kernels.quant.vectorized.codec import Encoding
+from numbafp4.kernels.quant.vectorized.tiles import LARGEST
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import toolchain

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numbafp4 as nf
-from numbafp4.kernels import casts
+from numbafp4.kernels.quant import casts
 from tests.support import (
     BFLOAT16,
     ELEMENTS,

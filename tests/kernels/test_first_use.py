@@ -107,8 +107,8 @@ def test_threads_wait_for_the_one_check():
 @pytest.mark.hopper
 def test_the_checks_pass_on_hardware_inside_a_graph_capture():
     """This GPU answers them with the ordinary kernels."""
-    from numbafp4.kernels import casts
     from numbafp4.kernels.gemm import dispatch
+    from numbafp4.kernels.quant import casts
 
     torch = pytest.importorskip("torch")
     x, graph, nvfp4 = torch.ones(64, device="cuda"), torch.cuda.CUDAGraph(), nf.get_format("nvfp4")

@@ -5,7 +5,7 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from numbafp4.kernels.portable.elements import Rounder, value_encoder
+from numbafp4.kernels.quant.generic.elements import Rounder, value_encoder
 from tests.machine import modelled
 from tests.support import (
     BFLOAT16,

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from numbafp4.formats import E0M3, E3M4, E4M3
-from numbafp4.kernels.streaming import elements
-from numbafp4.kernels.streaming.codec import Encoding
+from numbafp4.kernels.quant.vectorized import elements
+from numbafp4.kernels.quant.vectorized.codec import Encoding
 from numbafp4.runtime import toolchain
 from numbafp4_patch import CubinError, Rewrite, architecture_of, list_instructions, patch
 from tests.patch.cubins import code_of, cubin_of, decode, encode, lines_of, omma, qmma, scaled_qmma

@@ -17,7 +17,7 @@ print(y[0], bool(compilations.buffer))
 """
 BUILD = """
 from unittest import mock
-from numbafp4.kernels.portable.packing import unpack_kernel
+from numbafp4.kernels.quant.generic.packing import unpack_kernel
 from numbafp4.runtime import toolchain
 with mock.patch.object(toolchain, "compile_kernel", wraps=toolchain.compile_kernel) as compile_kernel:
     cubins = {toolchain.build(unpack_kernel(4), target) for target in ("sm_80", "sm_90a", "sm_80")}
@@ -65,7 +65,7 @@ cache.save("key", bytes(5000))
 
 @pytest.mark.toolchain
 def test_another_toolchain_or_source_never_reuses_an_entry(folder, monkeypatch):
-    from numbafp4.kernels.portable.packing import unpack_kernel
+    from numbafp4.kernels.quant.generic.packing import unpack_kernel
     from numbafp4.runtime import toolchain
 
     tools, builds = toolchain.find_toolchain(), itertools.count()

@@ -11,7 +11,6 @@ from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
 from numbafp4.kernels import known_answers
-from numbafp4.kernels.convert import contiguous, copy
 from numbafp4.kernels.gemm import repack, tokens
 from numbafp4.kernels.gemm import simt as portable
 from numbafp4.kernels.gemm.layout import WARP_N, layout_of
@@ -21,6 +20,7 @@ from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.mma import kernel as mma
 from numbafp4.kernels.mma.tile import MmaTile
+from numbafp4.kernels.quant.convert import contiguous, copy
 from numbafp4.kernels.tensor.epilogue import OUT_DTYPES
 from numbafp4.operands import Packed, Weights
 from numbafp4.runtime import first_use, replay

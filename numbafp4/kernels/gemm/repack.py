@@ -13,7 +13,6 @@ from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import inline
 from numbafp4.formats import E4M3, E8M0
-from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.gemm.fp32_scales import fill_factors
 from numbafp4.kernels.gemm.layout import (
     ATOM_K,
@@ -28,6 +27,7 @@ from numbafp4.kernels.gemm.layout import (
     span_of,
 )
 from numbafp4.kernels.grid import THREADS, blocks_for
+from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.operands import Packed
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue

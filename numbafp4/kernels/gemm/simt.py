@@ -14,10 +14,10 @@ from numbafp4.arithmetic.floats import FLOAT32, reader, writer
 from numbafp4.arithmetic.primitives import Float, Int, add, float_of, multiply
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, HEADER_BYTES, WHOLE, Codes, weight_reader
 from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.grid import SHARED_REQUESTS
+from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import GPU, Queue
 

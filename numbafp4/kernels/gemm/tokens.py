@@ -9,12 +9,12 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.formats import E0M3
-from numbafp4.kernels import casts, convert
 from numbafp4.kernels.gemm.fp32_scales import fill_factors
 from numbafp4.kernels.gemm.layout import FP32_SCALE_SPAN, WHOLE, Codes, Layout, span_of
 from numbafp4.kernels.gemm.product import Tokens
 from numbafp4.kernels.gemm.scaled_rows import scaled_rows
-from numbafp4.kernels.portable import hadamard
+from numbafp4.kernels.quant import casts, convert
+from numbafp4.kernels.quant.generic import hadamard
 from numbafp4.operands import Packed
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

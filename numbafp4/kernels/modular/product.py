@@ -7,9 +7,9 @@ import numpy as np
 
 from numbafp4.arithmetic.digits import BASE_13
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL
-from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.modular import plain
 from numbafp4.kernels.modular.engines import Fp4, Int8, padded
+from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.runtime.first_use import usable_architecture
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

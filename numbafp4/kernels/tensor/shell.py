@@ -7,9 +7,9 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import Int
-from numbafp4.kernels import convert
 from numbafp4.kernels.gemm.layout import ATOM_K, K_TILE_BYTES
 from numbafp4.kernels.gemm.product import Product
+from numbafp4.kernels.quant import convert
 from numbafp4.kernels.tensor import epilogue, residues
 from numbafp4.kernels.tensor.epilogue import BIAS_DTYPES, Output
 from numbafp4.kernels.tensor.scaling import Factors

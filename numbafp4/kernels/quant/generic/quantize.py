@@ -14,12 +14,12 @@ from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat, packing_group
-from numbafp4.kernels import convert
-from numbafp4.kernels.amax import Amax, global_rule
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.kernels.portable import hadamard
-from numbafp4.kernels.portable.elements import Rounder, value_encoder
-from numbafp4.kernels.portable.maxima import block_maxima, matrix_maxima
+from numbafp4.kernels.quant import convert
+from numbafp4.kernels.quant.amax import Amax, global_rule
+from numbafp4.kernels.quant.generic import hadamard
+from numbafp4.kernels.quant.generic.elements import Rounder, value_encoder
+from numbafp4.kernels.quant.generic.maxima import block_maxima, matrix_maxima
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.kernel import INT32, INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue

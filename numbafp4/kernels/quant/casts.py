@@ -10,17 +10,18 @@ from numbafp4.blocking import Blocking, axis_last, axis_restored
 from numbafp4.device.ptx.architectures import ARCHITECTURES, HOPPER
 from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
 from numbafp4.formats import ElementFormat
-from numbafp4.kernels import convert, known_answers
-from numbafp4.kernels.amax import given_amax
-from numbafp4.kernels.portable import dequantize as portable_dequantize
-from numbafp4.kernels.portable import elements as portable_elements
-from numbafp4.kernels.portable import quantize as portable_quantize
-from numbafp4.kernels.portable.elements import Rounder
-from numbafp4.kernels.streaming import dequantize as streaming_dequantize
-from numbafp4.kernels.streaming import elements as streaming_elements
-from numbafp4.kernels.streaming import quantize as streaming_quantize
-from numbafp4.kernels.streaming.codec import Encoding
-from numbafp4.kernels.streaming.patches import ALIGNMENT, DTYPES, LARGEST, RUN, planes_of
+from numbafp4.kernels import known_answers
+from numbafp4.kernels.quant import convert
+from numbafp4.kernels.quant.amax import given_amax
+from numbafp4.kernels.quant.generic import dequantize as portable_dequantize
+from numbafp4.kernels.quant.generic import elements as portable_elements
+from numbafp4.kernels.quant.generic import quantize as portable_quantize
+from numbafp4.kernels.quant.generic.elements import Rounder
+from numbafp4.kernels.quant.vectorized import dequantize as streaming_dequantize
+from numbafp4.kernels.quant.vectorized import elements as streaming_elements
+from numbafp4.kernels.quant.vectorized import quantize as streaming_quantize
+from numbafp4.kernels.quant.vectorized.codec import Encoding
+from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, DTYPES, LARGEST, RUN, planes_of
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import first_use
 from numbafp4.runtime.queue import GPU, Queue

@@ -12,9 +12,9 @@ from numbafp4.arithmetic.scales import multiplier_for, scaled_value
 from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.formats import BlockFormat
-from numbafp4.kernels import convert
 from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.kernels.portable import hadamard
+from numbafp4.kernels.quant import convert
+from numbafp4.kernels.quant.generic import hadamard
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

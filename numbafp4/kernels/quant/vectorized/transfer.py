@@ -12,7 +12,7 @@ from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32, minimum
 from numbafp4.device.ptx.memory import load_integer, load_words, store_words
 from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2, unpack_f16x2
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.streaming.patches import PATCH_ROWS, RUN, is_inside
+from numbafp4.kernels.quant.vectorized.tiles import PATCH_ROWS, RUN, is_inside
 from numbafp4.unroll import collect, for_each_group, map_groups
 
 # `widen(_, (word,), _)` gives a word's values, and `narrow(_, values, _)` the word.

@@ -19,8 +19,8 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.ptx.warp import block_index, thread_index
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.convert import merged_axes
 from numbafp4.kernels.grid import pieces, quotient
+from numbafp4.kernels.quant.convert import merged_axes
 from numbafp4.runtime.kernel import ADDRESS, INT32, INT64
 from numbafp4.runtime.views import DeviceArray
 

@@ -11,7 +11,7 @@ from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, select
 from numbafp4.arithmetic.scales import recipe_for
 from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat
-from numbafp4.kernels.convert import contiguous
+from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray, View
 

@@ -10,7 +10,7 @@ from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.warp import from_partner_lane, sync_threads, thread_index
 from numbafp4.device.ptx.words import larger_magnitude
 from numbafp4.device.specialise import inline
-from numbafp4.kernels.streaming.patches import PATCH_ROWS, RUN, THREADS, TILE_COLUMNS
+from numbafp4.kernels.quant.vectorized.tiles import PATCH_ROWS, RUN, THREADS, TILE_COLUMNS
 from numbafp4.unroll import fold, reduce_values
 
 WIDTHS = (16, 32, 64, 128)

@@ -18,7 +18,7 @@ from numbafp4.device.ptx import convert
 from numbafp4.device.ptx.words import append_sign, clamped, clamped_magnitude, wide_product
 from numbafp4.device.specialise import inline
 from numbafp4.formats import ElementFormat
-from numbafp4.kernels.streaming.patches import RUN
+from numbafp4.kernels.quant.vectorized.tiles import RUN
 from numbafp4.unroll import collect, fold, map_groups, map_values
 
 _, _random_words = generator(wide_product)

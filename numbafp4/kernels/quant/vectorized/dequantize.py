@@ -13,9 +13,9 @@ from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.memory import load_integer
 from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat
-from numbafp4.kernels.streaming import patches
-from numbafp4.kernels.streaming.codec import run_decoder
-from numbafp4.kernels.streaming.patches import (
+from numbafp4.kernels.quant.vectorized import tiles as patches
+from numbafp4.kernels.quant.vectorized.codec import run_decoder
+from numbafp4.kernels.quant.vectorized.tiles import (
     ALIGNMENT,
     LARGEST,
     PATCH_ROWS,
@@ -27,7 +27,7 @@ from numbafp4.kernels.streaming.patches import (
     is_inside,
     position_of,
 )
-from numbafp4.kernels.streaming.transfer import patch_storer, quad_loader
+from numbafp4.kernels.quant.vectorized.transfer import patch_storer, quad_loader
 from numbafp4.runtime.kernel import ADDRESS, INT32, OldKernel
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

@@ -15,12 +15,12 @@ from numbafp4.device.ptx.memory import load_words, raise_to, store_if_less, stor
 from numbafp4.device.ptx.warp import block_index, thread_index, warp_maximum
 from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat
-from numbafp4.kernels.amax import Amax, global_rule
 from numbafp4.kernels.grid import pieces, quotient
-from numbafp4.kernels.streaming import patches
-from numbafp4.kernels.streaming.codec import Encoding, run_encoder
-from numbafp4.kernels.streaming.maxima import HEIGHTS, WIDTHS, across_warps, block_maximum, run_maximum
-from numbafp4.kernels.streaming.patches import (
+from numbafp4.kernels.quant.amax import Amax, global_rule
+from numbafp4.kernels.quant.vectorized import tiles as patches
+from numbafp4.kernels.quant.vectorized.codec import Encoding, run_encoder
+from numbafp4.kernels.quant.vectorized.maxima import HEIGHTS, WIDTHS, across_warps, block_maximum, run_maximum
+from numbafp4.kernels.quant.vectorized.tiles import (
     LARGEST,
     PATCH_ROWS,
     PLANE_PARAMETERS,
@@ -30,7 +30,7 @@ from numbafp4.kernels.streaming.patches import (
     is_inside,
     position_of,
 )
-from numbafp4.kernels.streaming.transfer import patch_loader, quad_storer, run_loader
+from numbafp4.kernels.quant.vectorized.transfer import patch_loader, quad_storer, run_loader
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.kernel import ADDRESS, INT32, INT64, OldKernel
 from numbafp4.runtime.queue import Queue

@@ -7,8 +7,8 @@ import numpy as np
 
 from numbafp4.arithmetic.swizzles import Layout
 from numbafp4.compat import import_cuda
-from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.grid import THREADS, blocks_for
+from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

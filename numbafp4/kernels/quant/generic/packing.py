@@ -8,8 +8,8 @@ from numbafp4.arithmetic.packing import code_in_row, store_group
 from numbafp4.arithmetic.primitives import i32
 from numbafp4.compat import import_cuda
 from numbafp4.formats import ElementFormat, packing_group
-from numbafp4.kernels.convert import contiguous
 from numbafp4.kernels.grid import THREADS, blocks_for
+from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray

@@ -9,9 +9,9 @@ from numbafp4.arithmetic.primitives import Int
 from numbafp4.device.ptx.warp import block_index, thread_index
 from numbafp4.device.specialise import inline
 from numbafp4.formats import ElementFormat
-from numbafp4.kernels.streaming.codec import Encoding, run_decoder, run_encoder
-from numbafp4.kernels.streaming.patches import ALIGNMENT, RUN, THREADS
-from numbafp4.kernels.streaming.transfer import quad_loader, quad_storer, run_loader, run_storer
+from numbafp4.kernels.quant.vectorized.codec import Encoding, run_decoder, run_encoder
+from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, RUN, THREADS
+from numbafp4.kernels.quant.vectorized.transfer import quad_loader, quad_storer, run_loader, run_storer
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.kernel import ADDRESS, INT64, OldKernel
 from numbafp4.runtime.queue import Queue
