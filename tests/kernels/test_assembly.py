@@ -20,7 +20,7 @@ from numbafp4.kernels.mma import kernel as mma
 from numbafp4.kernels.mma import tile as mma_tile
 from numbafp4.kernels.modular import join, plain, split
 from numbafp4.kernels.modular.engines import DIGITS
-from numbafp4.kernels.portable import mixing, routing
+from numbafp4.kernels.moe import mixing, routing
 from numbafp4.kernels.quant import convert
 from numbafp4.kernels.quant.generic import dequantize, elements, hadamard, maxima, packing, quantize, swizzle
 from numbafp4.kernels.quant.vectorized import dequantize as fast_dequantize

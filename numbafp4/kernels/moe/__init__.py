@@ -4,7 +4,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.kernels.gemm import dispatch
-from numbafp4.kernels.portable import mixing, routing
+from numbafp4.kernels.moe import mixing, routing
 from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.operands import Weights
 from numbafp4.runtime.queue import Queue
