@@ -15,7 +15,7 @@ from numbafp4.kernels.gemm import repack, tokens
 from numbafp4.kernels.gemm import simt as portable
 from numbafp4.kernels.gemm.layout import WARP_N, layout_of
 from numbafp4.kernels.gemm.product import Product, Tokens
-from numbafp4.kernels.gemm.simt import PortableTile
+from numbafp4.kernels.gemm.simt import SimtTile
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper.tile import HopperTile
 from numbafp4.kernels.mma import kernel as mma
@@ -27,11 +27,11 @@ from numbafp4.runtime import first_use, replay
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
-Tile = HopperTile | MmaTile | PortableTile
+Tile = HopperTile | MmaTile | SimtTile
 
 # Each run of a host `x` starts the copying threads again, which can take over a millisecond.
 _RUN_BYTES = 128 << 20
-_FAMILIES = {HopperTile: hopper, MmaTile: mma, PortableTile: portable}
+_FAMILIES = {HopperTile: hopper, MmaTile: mma, SimtTile: portable}
 _forced: ContextVar[tuple[Any, Tile | None]] = ContextVar("forced_kernel", default=(None, None))
 
 

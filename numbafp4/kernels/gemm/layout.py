@@ -1,10 +1,10 @@
 """The layout of prepared weights, which every GPU kernel and tile reads.
 
-A buffer is a header, then slabs of 64 channels x 64 of K, and then float32 *factors* if the format has any.
-Slabs are ordered by expert, then along K, then along N. A *strip* is the 64 channels of a slab, so any run
-of strips at one K is a single copy. Factors are `[E, spans of K, channels]`, and multiply sums.
+A buffer is a header, then *atoms* of 64 channels x 64 of K, and then *fp32 scales* if the format has any.
+Atoms are ordered by expert, then along K, then along N. An *n_block* is the 64 channels of an atom, so any
+run of n_blocks at one K is a single copy. The fp32 scales are `[E, spans of K, channels]`, and multiply sums.
 
-A slab is four *quarters*, each a warp's 16 channels: their codes and then their one-byte scales, in the order
+An atom is four *warp fragments* of 16 channels: their codes and then their one-byte scales, in the order
 of the tensor cores' A operand. Lane `t` has channels `2 * (t // 4)` and the next, and four registers a step:
 
     register   0        1            2        3
@@ -27,16 +27,16 @@ the weight. A NaN scale is stored as infinity over zero codes, whose product is 
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
-from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, minimum, select
+from numbafp4.arithmetic.primitives import Float, Int, ceil_div, float_of, i32, minimum, select
 from numbafp4.blocking import Blocking
-from numbafp4.device.specialise import inline
+from numbafp4.device.specialise import device, inline
 from numbafp4.formats import E4M3, E8M0, ElementFormat
 
 ATOM_N, ATOM_K = 64, 64
@@ -45,10 +45,10 @@ WARP_N = 16
 K_TILE_BYTES, K_TILE_SCALE_BYTES = 128, 16
 # Tensor cores can follow a float32 scale that changes this often along K.
 FP32_SCALE_SPAN = 128
-STEP_BYTES = 512  # of a quarter's bytes for 32 of K
+STEP_BYTES = 512  # of a warp fragment's bytes for 32 of K
 # Its first word is 1 if any scale is large or any code is not finite, so that kernels need not ask of each.
 HEADER_BYTES = 128
-# The span of a factor that serves all of K.
+# The span of an fp32 scale that serves all of K.
 WHOLE = 1 << 30
 
 STORED_NAN = 0xFF
@@ -56,13 +56,16 @@ STORED_NAN = 0xFF
 # bits, which makes it 2**119 times its value: as much as a bfloat16 holds.
 E4M3_TOP_BITS = 0x7000
 _E4M3_GAIN = 119
+# Added to a stored E4M3 scale, this gives the top bits of its value as a float32.
+_E4M3_REBIAS = (E4M3_TOP_BITS >> 7) - _E4M3_GAIN << 3
+_E4M3_NAN = STORED_NAN & ~7
 
 _FIELDS, _TOP_EXPONENT = 0x81C081C0, 0x01000100
-_decode_e8m0, _decode_e4m3 = decoder(E8M0), decoder(E4M3)
 
 
-class Codes(NamedTuple):
-    """What a slab holds, and so how it is decoded. With no `scale`, factors do all the scaling."""
+@dataclass(frozen=True)
+class Codes:
+    """What an atom holds, and so how it is decoded. With no `scale`, fp32 scales do all the scaling."""
 
     element: ElementFormat
     scale: ElementFormat | None
@@ -70,12 +73,12 @@ class Codes(NamedTuple):
 
     @property
     def code_bytes(self) -> int:
-        """Of a quarter."""
+        """The size of a warp fragment's codes."""
         return WARP_N * ATOM_K // (2 if self.element.bits == 4 else 1)
 
     @property
     def scale_words(self) -> int:
-        """Of each thread."""
+        """The words of scales that each thread reads from a warp fragment."""
         return ATOM_K // self.block // 2 if self.scale else 0
 
     @property
@@ -93,7 +96,7 @@ class Codes(NamedTuple):
 
     @property
     def shortfall(self) -> float:
-        """What decoded weights still need multiplying by. The factors include it."""
+        """What decoded weights still need multiplying by. The fp32 scales include it."""
         gain = (
             self.placement if self.scale == E8M0 else _E4M3_GAIN if self.scale else min(self.placement, 127)
         )
@@ -108,15 +111,68 @@ class Codes(NamedTuple):
         """Whether the header's flag can be set."""
         return self.scale == E8M0 or self.element.has_nan
 
+    @functools.cached_property
+    def _per_shortfall(self) -> np.float32:
+        return np.float32(1 / self.shortfall)
+
+    @device
+    def store_scale(self, scale: Int) -> Int:
+        """Return the byte that stands for a scale's code in an atom.
+
+        An E8M0 scale is stored plus the placement. A *large* one overflows that, and wraps round to below it.
+        """
+        if self.scale == E8M0:
+            return i32(select(scale == 0xFF, STORED_NAN, (scale + self.placement) % 255))
+        bits = magnitude_bits(decoder(E4M3)(scale))
+        return i32(select(bits > INFINITY, _E4M3_NAN, select(bits == 0, 0, (bits >> 20) - _E4M3_REBIAS)))
+
+    @device
+    def load_scale(self, stored: Int) -> Float:
+        """Return a stored scale's magnitude over the shortfall, as a float32."""
+        if self.scale == E8M0:
+            return decoder(E8M0)(select(stored == STORED_NAN, 0xFF, (stored + 255 - self.placement) % 255))
+        bits = select(stored >= _E4M3_NAN, INFINITY, (stored + _E4M3_REBIAS) << 20)
+        return float_of(bits) * self._per_shortfall
+
+    @device
+    def restore_scale(self, stored: Int) -> Int:
+        """Return a stored scale's own code, without its sign."""
+        if self.scale == E8M0:
+            code = stored - self.placement + 255 * (stored < self.placement)
+            return i32(select(stored == STORED_NAN, 0xFF, code))
+        subnormal = (stored & 7 | 8) >> (16 - (stored >> 3) & 31)
+        return minimum(select(stored < 16 << 3, subnormal, stored - (15 << 3)), 0x7F)
+
+    @device
+    def read_weight(self, words: Any, atom: Int, channel: Int, column: Int) -> Float:
+        """Return one weight, before its fp32 scale, of the atom that starts at `words[atom]`."""
+        fragment, row = atom + channel // WARP_N * (self.fragment_bytes // 4), channel % WARP_N
+        value = decoder(self.element)(self._read_code(words, fragment, row, column))
+        if self.scale is None:
+            return value * self._per_shortfall
+        byte = column // self.block * 2 + row % 2
+        word = i32(words[fragment + self.code_bytes // 4 + row // 2 * self.scale_words + byte // 4])
+        return value * self.load_scale(word >> 8 * (byte % 4) & 0xFF)
+
+    @device
+    def _read_code(self, words: Any, fragment: Int, row: Int, column: Int) -> Int:
+        if self.element.bits == 4:
+            word = i32(words[fragment + (row // 2 * 4 + column % 8 // 2) * 4 + column // 16])
+            placed = unpack_fragment(word)[column % 16 // 8 * 2 + row % 2] >> 16 * (column % 2)
+            return i32((placed >> 12) & 8 | (placed >> 6) & 7)
+        lane = column // 32 * 32 + row // 2 * 4 + column % 16 // 4
+        byte = i32(words[fragment + lane * 4 + column % 32 // 16 * 2 + row % 2]) >> 8 * (column % 4)
+        return i32((byte & 0x80) >> 8 - self.element.bits | byte & 0x7F)
+
 
 class Layout(NamedTuple):
     codes: Codes
     experts: int
     n_blocks: int
     k_atoms: int
-    span: int  # of K under one factor: 0 if there are none
+    span: int  # of K under one fp32 scale: 0 if there are none
     spans: int
-    is_level: bool = False  # the channels of a strip have the same factors
+    is_level: bool = False  # the channels of an n_block have the same fp32 scales
 
     @property
     def expert_bytes(self) -> int:
@@ -137,77 +193,29 @@ def span_of(blocking: Blocking) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def layout_of(blocking: Blocking) -> Layout:
-    """One-byte scales go into the slabs, repeated if need be, unless their blocks cut a step of 16."""
+    """Put one-byte scales into the atoms, repeated if need be, unless their blocks cut a step of 16."""
     format, (experts, n, k), width = blocking.format, blocking.shape, span_of(blocking)
-    strips, slabs = -(-n // ATOM_N), -(-k // ATOM_K)
+    n_blocks, k_atoms = ceil_div(n, ATOM_N), ceil_div(k, ATOM_K)
     if format.scale and width % 16 == 0:
         codes = Codes(format.element, format.scale, 32 if width % 32 == 0 and format.block == 32 else 16)
         spans = int(format.has_global_scale)
-        return Layout(codes, experts, strips, slabs, WHOLE * spans, spans, is_level=True)
-    slabs += slabs % 2  # FP8 multiplies take them in pairs
+        return Layout(codes, experts, n_blocks, k_atoms, WHOLE * spans, spans, is_level=True)
+    k_atoms += k_atoms % 2  # FP8 multiplies take them in pairs
     is_level = blocking.rows_per_scale % ATOM_N == 0 or blocking.scale_rows == 1
     spans = max(blocking.blocks_across, 1)
-    return Layout(Codes(format.element, None, 0), experts, strips, slabs, width, spans, is_level)
-
-
-@functools.cache
-def scale_coder(codes: Codes) -> tuple[Callable[[Int], Int], Callable[[Int], Float]]:
-    """`store(scale)` and `load(stored)`, which gives its magnitude over the shortfall, as a float32.
-
-    An E8M0 scale is stored plus the placement. A *large* one overflows that, and wraps round to below it.
-    """
-    placement, to_float32 = codes.placement, (127 - _E4M3_GAIN - 127 + (E4M3_TOP_BITS >> 7)) << 3
-    per_shortfall = np.float32(1 / codes.shortfall)
-
-    @inline
-    def store_e8m0(scale: Int) -> Int:
-        return i32(select(scale == 0xFF, STORED_NAN, (scale + placement) % 255))
-
-    @inline
-    def load_e8m0(stored: Int) -> Float:
-        return _decode_e8m0(select(stored == STORED_NAN, 0xFF, (stored + 255 - placement) % 255))
-
-    @inline
-    def store_e4m3(scale: Int) -> Int:
-        bits = magnitude_bits(_decode_e4m3(scale))
-        return i32(select(bits > INFINITY, STORED_NAN & ~7, select(bits == 0, 0, (bits >> 20) - to_float32)))
-
-    @inline
-    def load_e4m3(stored: Int) -> Float:
-        return (
-            float_of(select(stored >= STORED_NAN & ~7, INFINITY, (stored + to_float32) << 20)) * per_shortfall
-        )
-
-    return (store_e8m0, load_e8m0) if codes.scale == E8M0 else (store_e4m3, load_e4m3)
-
-
-@functools.cache
-def scale_restorer(codes: Codes) -> Callable[[Int], Int]:
-    """`restore(stored)`: the scale's own code, without its sign."""
-    placement = codes.placement
-
-    @inline
-    def restore_e8m0(stored: Int) -> Int:
-        return i32(select(stored == STORED_NAN, 0xFF, stored - placement + 255 * (stored < placement)))
-
-    @inline
-    def restore_e4m3(stored: Int) -> Int:
-        subnormal = (stored & 7 | 8) >> (16 - (stored >> 3) & 31)
-        return minimum(select(stored < 16 << 3, subnormal, stored - (15 << 3)), 0x7F)
-
-    return restore_e8m0 if codes.scale == E8M0 else restore_e4m3
+    return Layout(Codes(format.element, None, 0), experts, n_blocks, k_atoms, width, spans, is_level)
 
 
 @inline
 def _spread(pair: Int) -> Int:
-    """A byte's two codes, each as register 0 holds it."""
+    """Return a byte's two codes, each as register 0 holds it."""
     codes = (pair & 0xF) | (pair & 0xF0) << 12
     return (codes & 0x00080008) << 12 | (codes & 0x00070007) << 6
 
 
 @inline
 def pack_fragment(pair0: Int, pair1: Int, pair2: Int, pair3: Int) -> Int:
-    """The word for four bytes of packed 4-bit codes, one to a register."""
+    """Return the word for four bytes of packed 4-bit codes, one to a register."""
     last = _spread(pair3)
     scattered = (last & ~_TOP_EXPONENT) >> 2 | (last & _TOP_EXPONENT) << 6
     return i32(_spread(pair0) | _spread(pair1) >> 6 | _rotated_right(_spread(pair2), 28) | scattered)
@@ -215,14 +223,14 @@ def pack_fragment(pair0: Int, pair1: Int, pair2: Int, pair3: Int) -> Int:
 
 @inline
 def unpack_fragment(word: Int) -> tuple[Int, Int, Int, Int]:
-    """Four registers of two placed codes."""
+    """Return four registers of two placed codes."""
     last = (word << 2) & (_FIELDS ^ _TOP_EXPONENT) | (word >> 6) & _TOP_EXPONENT
     return i32(word & _FIELDS), i32((word << 6) & _FIELDS), i32(_rotated_right(word, 4) & _FIELDS), i32(last)
 
 
 @inline
 def channel_bytes(word: Int) -> tuple[Int, Int]:
-    """For each channel, bytes 0 and 2 hold a code of the step's first half under its match in the second."""
+    """Return a word a channel. Bytes 0 and 2 have a code of the step's first half, under the second's."""
     first = (word >> 6) & 0x00770077 | _rotated_right(word, 12) & 0x00880088
     return i32(first), i32(word & 0x00370037 | (word >> 6) & 0x00880088 | (word >> 8) & 0x00400040)
 
@@ -230,34 +238,3 @@ def channel_bytes(word: Int) -> tuple[Int, Int]:
 @inline
 def _rotated_right(word: Int, distance: int) -> Int:
     return i32((word & 0xFFFFFFFF) >> distance | word << 32 - distance)
-
-
-@functools.cache
-def weight_reader(codes: Codes) -> Callable[..., Float]:
-    """`read(words, slab, channel, column)`: one weight of the slab at that word, before its factor."""
-    bits, block, scale_words = codes.element.bits, codes.block, codes.scale_words
-    first_scale, quarter_words = codes.code_bytes // 4, codes.fragment_bytes // 4
-    decode, load_scale = decoder(codes.element), scale_coder(codes)[1]
-    per_shortfall = np.float32(1 / codes.shortfall)
-
-    @inline
-    def code_at(words: Int, quarter: int, channel: int, column: int) -> Int:
-        if bits == 4:
-            word = i32(words[quarter + (channel // 2 * 4 + column % 8 // 2) * 4 + column // 16])
-            placed = unpack_fragment(word)[column % 16 // 8 * 2 + channel % 2] >> 16 * (column % 2)
-            return i32((placed >> 12) & 8 | (placed >> 6) & 7)
-        lane = column // 32 * 32 + channel // 2 * 4 + column % 16 // 4
-        byte = i32(words[quarter + lane * 4 + column % 32 // 16 * 2 + channel % 2]) >> 8 * (column % 4)
-        return i32((byte & 0x80) >> 8 - bits | byte & 0x7F)
-
-    @inline
-    def read(words: Int, slab: int, channel: int, column: int) -> Float:
-        quarter, within = slab + channel // WARP_N * quarter_words, channel % WARP_N
-        value = decode(code_at(words, quarter, within, column))
-        if not scale_words:
-            return value * per_shortfall
-        byte = column // block * 2 + channel % 2
-        stored = i32(words[quarter + first_scale + within // 2 * scale_words + byte // 4]) >> 8 * (byte % 4)
-        return value * load_scale(stored & 0xFF)
-
-    return read

@@ -11,7 +11,7 @@ from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
-from numbafp4.device.specialise import inline
+from numbafp4.device.specialise import compiled, inline
 from numbafp4.formats import E4M3, E8M0
 from numbafp4.kernels.gemm.fp32_scales import fill_factors
 from numbafp4.kernels.gemm.layout import (
@@ -23,7 +23,6 @@ from numbafp4.kernels.gemm.layout import (
     Layout,
     layout_of,
     pack_fragment,
-    scale_coder,
     span_of,
 )
 from numbafp4.kernels.grid import THREADS, blocks_for
@@ -74,7 +73,7 @@ def _readers(codes: Codes) -> tuple[Callable[..., Int], Callable[..., Int]]:
 
 @functools.cache
 def repack_kernel(codes: Codes) -> OldKernel:
-    (scale_at, codes_at), store_scale = _readers(codes), scale_coder(codes)[0]
+    (scale_at, codes_at), store_scale = _readers(codes), compiled(codes.store_scale)
     quarter_words, code_words = codes.fragment_bytes // 4, codes.code_bytes // 4
     slab_words, scale_words = 4 * quarter_words, max(codes.scale_words, 1)
     block, is_narrow = codes.block, codes.element.bits == 4

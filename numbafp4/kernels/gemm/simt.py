@@ -13,8 +13,8 @@ import numpy as np
 from numbafp4.arithmetic.floats import FLOAT32, reader, writer
 from numbafp4.arithmetic.primitives import Float, Int, add, float_of, multiply
 from numbafp4.compat import import_cuda
-from numbafp4.device.specialise import inline
-from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, HEADER_BYTES, WHOLE, Codes, weight_reader
+from numbafp4.device.specialise import compiled, inline
+from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, HEADER_BYTES, WHOLE, Codes
 from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.grid import SHARED_REQUESTS
 from numbafp4.kernels.quant.convert import contiguous
@@ -31,7 +31,7 @@ _PITCH = ATOM_K + 1
 
 
 @dataclass(frozen=True)
-class PortableTile:
+class SimtTile:
     """A tile is one strip by `rows`; each of `row_threads x channel_threads` threads sums a patch of it."""
 
     rows: int
@@ -39,11 +39,11 @@ class PortableTile:
     channel_threads: int
 
 
-TILES = (PortableTile(8, 8, 32), PortableTile(64, 16, 16))
-SIMULATOR_TILE = PortableTile(4, 2, 2)
+TILES = (SimtTile(8, 8, 32), SimtTile(64, 16, 16))
+SIMULATOR_TILE = SimtTile(4, 2, 2)
 
 
-def choose_tile(rows: int, experts: int, gpu: GPU) -> PortableTile:
+def choose_tile(rows: int, experts: int, gpu: GPU) -> SimtTile:
     if gpu.architecture == "simulator":
         return SIMULATOR_TILE
     return TILES[rows > 16 * experts]
@@ -56,14 +56,14 @@ def _clamp(value: Int, low: int, high: int) -> int:
 
 @functools.cache
 def gemm_kernel(
-    tile: PortableTile, codes: Codes, x_dtype: np.dtype, groups_dtype: np.dtype, out_dtype: np.dtype
+    tile: SimtTile, codes: Codes, x_dtype: np.dtype, groups_dtype: np.dtype, out_dtype: np.dtype
 ) -> OldKernel:
     tile_rows, row_threads, channel_threads = tile.rows, tile.row_threads, tile.channel_threads
     threads = row_threads * channel_threads
     own_rows, own_channels = tile_rows // row_threads, ATOM_N // channel_threads
     x_size, w_size, patch_size = tile_rows * _PITCH, ATOM_N * _PITCH, own_rows * own_channels
     read, write = reader(x_dtype), writer(out_dtype)
-    read_weight, slab_words = weight_reader(codes), codes.atom_bytes // 4
+    read_weight, slab_words = compiled(codes.read_weight), codes.atom_bytes // 4
 
     @inline
     def stage_weights(
@@ -171,7 +171,7 @@ def gemm_kernel(
     return OldKernel(name, portable_gemm, (*arrays, *[INT64] * 9), threads)
 
 
-def multiply_grouped(queue: Queue, product: Product, forced: PortableTile | None) -> None:
+def multiply_grouped(queue: Queue, product: Product, forced: SimtTile | None) -> None:
     groups, bias, layout, x = (
         product.groups,
         product.bias,

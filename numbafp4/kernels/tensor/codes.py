@@ -5,8 +5,8 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.ptx.memory import load_words
-from numbafp4.device.specialise import inline
-from numbafp4.kernels.gemm.layout import STEP_BYTES, channel_bytes, scale_restorer
+from numbafp4.device.specialise import compiled, inline
+from numbafp4.kernels.gemm.layout import STEP_BYTES, channel_bytes
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.unroll import collect, fold, map_values
 
@@ -66,7 +66,7 @@ def _nibble_loader(variant: Variant, slab_step: int) -> Callable[[Int, Int], tup
 
 
 def _scale_loader(variant: Variant, slab_step: int) -> Callable[[Int, Any], tuple]:
-    codes, restore, block = variant.codes, scale_restorer(variant.codes), variant.types.block
+    codes, restore, block = variant.codes, compiled(variant.codes.restore_scale), variant.types.block
     steps_per_slab, stored_block = 4 // variant.slabs_per_line, codes.block
     load, words, first_scale = load_words("shared", codes.scale_words), codes.scale_words, codes.code_bytes
 
