@@ -4,8 +4,13 @@ The safetensors package checks headers here. Its NumPy interface has no narrow f
 tensors, so the data is handled directly: 8 bytes of header length, the JSON, and then the tensors.
 """
 
+import ctypes
+import functools
 import math
 import mmap
+import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +34,7 @@ DTYPES = {
 }
 FLOATS = ("BF16", "F16", "F32", "F64")
 METADATA = "__metadata__"
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
 
 class Tensor(NamedTuple):
@@ -69,6 +75,28 @@ class File(NamedTuple):
     metadata: dict[str, str]
 
 
+def mapped(path: Path) -> mmap.mmap:
+    """Map a file for reading, and keep no descriptor, since a model may have more shards than are allowed."""
+    with path.open("rb") as file:
+        if sys.platform == "win32":
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        # Before Python 3.13 a file's mmap always keeps one, so the file is laid over an anonymous mapping.
+        memory = mmap.mmap(-1, os.fstat(file.fileno()).st_size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        address = np.frombuffer(memory, np.uint8).ctypes.data
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _libc_mmap()(address, len(memory), mmap.PROT_READ, flags, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    return memory
+
+
+@functools.cache
+def _libc_mmap() -> Callable[..., int]:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    function.restype = ctypes.c_void_p
+    return function
+
+
 def read(path: Path) -> File:
     start, refusal = first_bytes(path), f"{path} is not a readable safetensors file"
     length = int.from_bytes(start[:8], "little")
@@ -87,8 +115,7 @@ def read(path: Path) -> File:
             else "its header is wrong"
         )
         raise ValueError(f"{refusal}: {hint} ({error})") from None
-    with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    memory = mapped(path)
     header = parse_object(memory[8 : 8 + length], f"the header of {path}")
     metadata, tensors = header.pop(METADATA, None) or {}, {}
     for name, entry in header.items():

@@ -9,6 +9,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 
+from numbafp4.checkpoints.container import mapped
 from numbafp4.checkpoints.entries import Entry, Summary, unreadable
 from numbafp4.checkpoints.files import MOST_HEADER_BYTES
 from numbafp4.quantized import QuantizedArray
@@ -87,7 +88,16 @@ def _tensors_in(path: Path) -> list[Any]:
         if tensor.data_offset < end:
             raise ValueError(f"{path} is not a readable GGUF file: {tensor.name!r} overlaps another tensor")
         end = tensor.data_offset + tensor.n_bytes
-    return reader.tensors
+    # The package's own mapping keeps the file open, so nothing may refer to it.
+    memory = mapped(path)
+    return [
+        t._replace(
+            data=np.ndarray(t.data.shape, t.data.dtype, memory, t.data_offset),
+            shape=np.array(t.shape),
+            field=None,
+        )
+        for t in reader.tensors
+    ]
 
 
 def _entry(tensor: Any, scale: Any) -> Entry:

@@ -1,7 +1,9 @@
 """Finding a checkpoint's files, and refusing bad ones."""
 
+import cProfile
 import json
 import pickle
+import pstats
 import struct
 import zipfile
 
@@ -10,6 +12,7 @@ import pytest
 
 import numbafp4 as nf
 from tests.checkpoints.files import edit_config, read_raw, write_model, write_raw
+from tests.checkpoints.test_gguf import write as write_gguf
 from tests.checkpoints.test_layouts import assert_as_expected
 from tests.support import DATA, run_python
 
@@ -159,3 +162,43 @@ assert sum(value.nbytes for value in nf.open_checkpoint({str(tmp_path)!r}).value
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / before)
 """
     assert float(run_python(code).stdout) < 1.2
+
+
+@pytest.mark.parametrize("keeps_shards", [True, False])
+def test_a_new_file_beside_an_older_index(sample, keeps_shards):
+    write_model(folder := sample("gpt-oss"), {"new": ("U8", np.uint8([7]))})
+    for shard in () if keeps_shards else SHARDS:
+        (folder / shard).unlink()
+    assert {name: value.tolist() for name, value in nf.open_checkpoint(folder).items()} == {"new": [7]}
+
+
+def write_shards(folder, count, kind="safetensors"):
+    folder.mkdir(exist_ok=True)
+    for i in range(1, count + 1):
+        name = f"model-{i:05}-of-{count:05}.{kind}"
+        if kind == "gguf":
+            write_gguf(folder / name, {str(i): (np.float32([i]), None)})
+        else:
+            write_model(folder, {str(i): ("F32", np.float32([i]))}, name=name)
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_more_shards_than_files_may_be_open(tmp_path, kind):
+    code = f"""
+import resource, numbafp4 as nf
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+tensors = dict(nf.open_checkpoint({str(write_shards(tmp_path, 300, kind))!r}))
+print(sum(int(name) == value[0] for name, value in tensors.items()))
+"""
+    assert int(run_python(code).stdout) == 300
+
+
+def test_opening_shards_takes_linear_work(tmp_path):
+    def calls(count):
+        folder = write_shards(tmp_path / str(count), count)
+        with cProfile.Profile() as profile:
+            nf.open_checkpoint(folder)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(300) < 11 * calls(30)
