@@ -11,6 +11,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from numbafp4.device.ptx.machine import current_thread
+from numbafp4.runtime.devices import substituted
 from numbafp4.runtime.kernel import Pointer
 from numbafp4.runtime.queue import GPU
 from numbafp4.runtime.simulator import SimulatorQueue, simulated_argument
@@ -124,5 +125,5 @@ def modelled_argument(parameter, value):
 def modelled(architecture, allows_portable=False):
     """Inside, `device="cuda"` with host arrays runs on the models."""
     queue = ModelQueue(architecture, allows_portable)
-    with mock.patch("numbafp4.runtime.site.open_queue", lambda *_: queue):
+    with substituted(queue):
         yield queue

@@ -4,13 +4,17 @@ import functools
 import os
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 from numbafp4 import compat
+from numbafp4.runtime.plan_cache import overridden
 from numbafp4.runtime.queue import Queue
 
 # The process in which the driver was started, if any.
 _started_in: list[int] = []
+_substitute: ContextVar[Queue | None] = ContextVar("substitute_queue", default=None)
 
 
 @functools.cache
@@ -73,12 +77,17 @@ def _queue_type(ordinal: int) -> Callable[[int, int], Queue]:
 
 
 def open_queue(ordinal: int, stream: int = 0) -> Queue:
-    return _queue_type(ordinal)(ordinal, stream)
+    return _substitute.get() or _queue_type(ordinal)(ordinal, stream)
+
+
+def substituted(queue: Queue) -> AbstractContextManager[Any]:
+    """Make `queue` the one that `open_queue` returns, for every GPU and stream, inside a `with` block."""
+    return overridden(_substitute, queue)
 
 
 def current_gpu() -> int:
     """The GPU that this thread last selected through any library, or the first."""
-    if compat.SIMULATED or not gpu_count():
+    if compat.SIMULATED or _substitute.get() or not gpu_count():
         return 0
     from numbafp4.runtime import driver
 

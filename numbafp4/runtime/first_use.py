@@ -26,6 +26,8 @@ def usable_architecture(gpu: GPU) -> str:
 
 def require(queue: Queue, path: str, is_right: Callable[[Queue], bool]) -> None:
     """Run the check once for each GPU, and raise in every call if it failed."""
+    if not queue.can_run:
+        return
     key = (queue.gpu, path)
     if key not in _verdicts:
         with _checking:

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -38,6 +38,8 @@ class Queue(ABC):
 
     gpu: GPU
     stream: int
+    # A queue that only describes a GPU can run no first-use check.
+    can_run = True
 
     def __enter__(self) -> Self:
         return self
@@ -73,10 +75,9 @@ class Queue(ABC):
     def _download(self, target: int, source: int, size: int) -> None:
         """It returns once the target has been written."""
 
-    @contextlib.contextmanager
-    def aside(self) -> Iterator["Queue"]:
+    def aside(self) -> contextlib.AbstractContextManager["Queue"]:
         """A queue on the same GPU that may copy and wait, even while this one is being captured."""
-        yield self
+        return contextlib.nullcontext(self)
 
     def only_launch(self) -> Launch | None:
         """If one launch is all that was queued, and this queue can repeat it."""

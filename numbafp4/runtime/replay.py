@@ -5,11 +5,11 @@ and alignment, apart from whether `out` overlaps an input. So a call that agrees
 that succeeded needs only that test, and its own addresses. This halves the host's time.
 """
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbafp4.runtime import plan_cache
 from numbafp4.runtime.devices import open_queue, parse_stream
 from numbafp4.runtime.kernel import TensorMap
 from numbafp4.runtime.libraries import library_of
@@ -19,7 +19,6 @@ from numbafp4.runtime.views import DeviceArray
 
 # No kernel asks for more alignment than this.
 _ALIGNMENT = 16
-_MOST_RECORDS = 4096
 
 
 class _Record(NamedTuple):
@@ -29,10 +28,6 @@ class _Record(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     nbytes: int
-
-
-_records: dict[Hashable, _Record] = {}
-forget = _records.clear
 
 
 class Call:
@@ -61,7 +56,7 @@ class Call:
     def repeat(self, stream: Any) -> Any:
         """The result, or None if the call must take the long way."""
         try:
-            record = _records.get(self._key)
+            record = plan_cache.current.get().get(self._key)
         except TypeError:  # an option that cannot be hashed is wrong, and the long way says how
             return None
         if record is None:
@@ -107,7 +102,7 @@ class Call:
                 holes.append((index, place))
                 arguments[index] = argument[1:] if is_map else 0
         extents = [(view.bounds()[0] - view.pointer, view.bounds()[1] - view.pointer) for view in inputs]
-        if len(_records) >= _MOST_RECORDS:
-            forget()
         bare = launch._replace(arguments=tuple(arguments))
-        _records[self._key] = _Record(bare, holes, extents, result.shape, result.dtype, result.nbytes)
+        plan_cache.current.get().keep(
+            self._key, _Record(bare, holes, extents, result.shape, result.dtype, result.nbytes), 1
+        )

@@ -50,6 +50,10 @@ class DeviceArray:
         low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
         return self.pointer + low, self.pointer + high + self.dtype.itemsize
 
+    def at(self, pointer: Any) -> "DeviceArray":
+        """Return an array like this one at another address."""
+        return DeviceArray(pointer, self.shape, self.dtype, self.device, None, self.strides)
+
     def reinterpret(self, shape: tuple[int, ...], dtype: Any = None, offset: int = 0) -> "DeviceArray":
         """A contiguous array over the same memory, `offset` bytes in."""
         dtype = self.dtype if dtype is None else np.dtype(dtype)

@@ -1,7 +1,6 @@
 """Choosing the kernel family and tile for a grouped product on a GPU."""
 
 import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,7 +22,8 @@ from numbafp4.kernels.mma.tile import MmaTile
 from numbafp4.kernels.quant.convert import contiguous, copy
 from numbafp4.kernels.tensor.epilogue import OUT_DTYPES
 from numbafp4.operands import Packed, Weights
-from numbafp4.runtime import first_use, replay
+from numbafp4.runtime import first_use
+from numbafp4.runtime.plan_cache import overridden
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
@@ -35,17 +35,10 @@ _FAMILIES = {HopperTile: hopper, MmaTile: mma, SimtTile: portable}
 _forced: ContextVar[tuple[Any, Tile | None]] = ContextVar("forced_kernel", default=(None, None))
 
 
-@contextlib.contextmanager
-def forced(choice: Tile | type[Tile]) -> Iterator[None]:
+def forced(choice: Tile | type[Tile]) -> contextlib.AbstractContextManager[Any]:
     """For tests and tuning: products inside use this tile, or any of this class, wherever it can serve."""
     is_class = isinstance(choice, type)
-    token = _forced.set((_FAMILIES[choice], None) if is_class else (_FAMILIES[type(choice)], choice))  # type: ignore
-    replay.forget()
-    try:
-        yield
-    finally:
-        _forced.reset(token)
-        replay.forget()
+    return overridden(_forced, (_FAMILIES[choice], None) if is_class else (_FAMILIES[type(choice)], choice))  # type: ignore
 
 
 def family_for(gpu: GPU, compute_dtype: np.dtype) -> Any:

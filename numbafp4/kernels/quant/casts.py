@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from contextvars import ContextVar
 
 from numbafp4.arithmetic.floats import FLOAT32
@@ -24,6 +23,7 @@ from numbafp4.kernels.quant.vectorized.codec import Encoding
 from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, DTYPES, LARGEST, RUN, planes_of
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import first_use
+from numbafp4.runtime.plan_cache import overridden
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
@@ -35,14 +35,9 @@ SOFTWARE, PORTABLE = ARCHITECTURES[0], "portable"
 _limit: ContextVar[str | None] = ContextVar("instruction_limit", default=None)
 
 
-@contextlib.contextmanager
-def forced(path: str) -> Iterator[None]:
+def forced(path: str) -> contextlib.AbstractContextManager[object]:
     """For tests: every call inside keeps to `SOFTWARE` converts, or to the `PORTABLE` kernels."""
-    token = _limit.set(path)
-    try:
-        yield
-    finally:
-        _limit.reset(token)
+    return overridden(_limit, path)
 
 
 def instruction_set(gpu: GPU) -> str | None:

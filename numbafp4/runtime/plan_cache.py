@@ -1,0 +1,39 @@
+"""The cache that holds every operation's plans."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+# Counted in plans and their launches, each of which takes a few kilobytes.
+CAPACITY = 4096
+
+
+class PlanCache(dict[Hashable, Any]):
+    """It starts again when it is full, so that a hit costs no bookkeeping and needs no lock."""
+
+    used = 0
+
+    def keep(self, key: Hashable, plan: Any, size: int) -> None:
+        if self.used + size > CAPACITY:
+            self.clear()
+            self.used = 0
+        self[key] = plan
+        self.used += size
+
+
+_shared = PlanCache()
+current: ContextVar[PlanCache] = ContextVar("plans", default=_shared)
+
+
+@contextlib.contextmanager
+def overridden(setting: ContextVar[Value], value: Value) -> Iterator[Value]:
+    """Change a setting that plans depend on. Calls inside share no plans with calls outside."""
+    setting_token, cache_token = setting.set(value), current.set(PlanCache())
+    try:
+        yield value
+    finally:
+        current.reset(cache_token)
+        setting.reset(setting_token)
