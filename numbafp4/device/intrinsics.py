@@ -33,9 +33,9 @@ def allocate_registers(_: Any, count: Any, dtype: Any) -> Any:
         return None
 
     def generate(context: Any, builder: Any, *_: Any) -> Any:
-        item = context.get_data_type(dtype.dtype)
+        item = context.get_data_type(dtype.instance_type)
         with builder.goto_entry_block():
             items = builder.alloca(ir.ArrayType(item, count.literal_value))
         return builder.bitcast(items, item.as_pointer())
 
-    return types.CPointer(dtype.dtype)(count, dtype), generate
+    return types.CPointer(dtype.instance_type)(count, dtype), generate

@@ -56,12 +56,14 @@ def unrolled(*bounds: int) -> range:
     return range(*bounds)
 
 
-def registers(count: int, dtype: type[np.generic]) -> Any:
+def registers(count: int, dtype: Any) -> Any:
     """Allocate a static number of items, which stay in registers if only unrolled loops index them.
 
     They last until the function that allocates them returns. In Python they start as NaN or as noise.
     """
-    return np.full(count, np.nan, dtype) if issubclass(dtype, np.floating) else np.full(count, 0x5A5A5A5A)
+    if issubclass(dtype, np.floating):
+        return np.full(count, np.nan, dtype)
+    return np.full(count, 0x5A5A5A5A, np.uint64 if dtype is np.uint64 else np.int64)
 
 
 @functools.cache

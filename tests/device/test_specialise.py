@@ -13,6 +13,7 @@ import pytest
 from numba import float32, int32
 
 from numbafp4.compat import import_cuda
+from numbafp4.cpu.lanes import FLOATS, LANES, broadcast, lane_sum
 from numbafp4.device.specialise import compiled, device, inline, registers, unrolled
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.devices import open_queue
@@ -80,6 +81,25 @@ def test_compiled_code_and_python_agree(record, x, expected):
 
 def test_a_parameter_or_a_name_that_changes_is_not_static():
     assert run(Powers(2).shadowed, 5) == 7
+
+
+def test_registers_hold_unsigned_words_and_cpu_vectors():
+    @inline
+    def halved(x):
+        words = registers(1, np.uint64)
+        words[0] = x
+        return words[0] >> np.uint64(1)
+
+    @inline
+    def lane_total(x):
+        vectors = registers(2, FLOATS)
+        for i in unrolled(2):
+            vectors[i] = broadcast(np.float32(x + i))
+        return lane_sum(vectors[0]) + lane_sum(vectors[1])
+
+    top = np.uint64(2**64 - 1)
+    assert halved(top) == 2**63 - 1
+    assert numba.njit(lambda x: (halved(x), lane_total(3)))(top) == (2**63 - 1, 7 * LANES)
 
 
 def test_a_file_that_is_edited_after_import_does_not_change_what_is_compiled(tmp_path, monkeypatch):
