@@ -1,5 +1,6 @@
 """Float32's bit fields, and conversions between it and the types that users' arrays hold."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -103,6 +104,7 @@ def stored_as(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.uint16) if dtype in (BFLOAT16, FLOAT16) else dtype
 
 
+@functools.cache
 def reader(dtype: np.dtype) -> Callable[[Any], Float]:
     """The function from a stored item of any float or integer `dtype` to the nearest float32."""
     return {BFLOAT16: from_bfloat16, FLOAT16: from_float16, FLOAT32: unchanged}.get(dtype, _to_float32)
@@ -115,6 +117,7 @@ def exact_reader(dtype: np.dtype) -> Callable[[Any], Float]:
     return _integer_to_odd if dtype.kind in "iu" else reader(dtype)
 
 
+@functools.cache
 def writer(dtype: np.dtype) -> Callable[[Float], Any]:
     """The function from a float32 to the item that stores it in a float `dtype`."""
     return {BFLOAT16: to_bfloat16, FLOAT16: to_float16}.get(dtype, unchanged)
