@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from numbafp4.blocking import check_flag
 from numbafp4.checkpoints import folders, own, weights
 from numbafp4.checkpoints.config import read_config
 from numbafp4.checkpoints.entries import Entry, Summary, Value
@@ -62,7 +63,9 @@ class Checkpoint(Mapping[str, Value]):
         return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
-def open_checkpoint(path: str | os.PathLike[str], *, raw: bool = False) -> Checkpoint:
+def open_checkpoint(
+    path: str | os.PathLike[str], *, raw: bool = False, swizzled: bool | None = None
+) -> Checkpoint:
     """Map a model's files, and give its tensors by name. Nothing is requantised or unpickled.
 
     A quantised weight's tensors come joined, as one QuantizedArray, and others as read-only NumPy arrays.
@@ -73,7 +76,11 @@ def open_checkpoint(path: str | os.PathLike[str], *, raw: bool = False) -> Check
         path: A folder, a .safetensors file, an index of shards, or a .gguf file. Any config.json beside
             the files is read too.
         raw: Whether to give each safetensors tensor as it is stored, with none joined.
+        swizzled: Whether ModelOpt exported NVFP4 with `enable_swizzle_layout`, which it does not record.
+            None tells from the shapes, and refuses the weights where they cannot show it.
     """
+    if swizzled is not None:
+        swizzled = check_flag(swizzled, "swizzled")
     path = Path(path)
     paths = folders.entry_points(path)
     if folders.is_gguf(paths[0]):
@@ -91,7 +98,8 @@ def open_checkpoint(path: str | os.PathLike[str], *, raw: bool = False) -> Check
     if raw or not tensors:
         entries = {name: Entry(tensor.array) for name, tensor in tensors.items()}
     else:
-        entries = weights.entries_of(tensors, read_config(paths[0].parent))
+        is_mistral = paths[0].name.startswith("consolidated") or any("qscale_weight" in n for n in tensors)
+        entries = weights.entries_of(tensors, read_config(paths[0].parent, is_mistral), files, swizzled)
     for file in ours:
         added = own.entries_of(file)
         if clash := added.keys() & entries.keys():

@@ -17,15 +17,16 @@ class Summary(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """`load` raises ValueError with the reason. Where it would copy, there is a `summary` to read instead."""
+    """`load` raises ValueError with the reason. Where it would copy, the other fields spare that."""
 
     load: Callable[[], Value]
     summary: Summary | None = None
+    outline: Callable[[], Value] | None = None  # gives a value like it in all but its numbers
 
     def summarise(self) -> Summary:
         if self.summary:
             return self.summary
-        value = self.load()
+        value = (self.outline or self.load)()
         name = value.format.name if isinstance(value, QuantizedArray) else value.dtype.name
         return Summary(name, value.shape, value.nbytes)
 

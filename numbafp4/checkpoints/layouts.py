@@ -1,122 +1,103 @@
-"""Other tools' layouts: each makes a QuantizedArray of a weight's tensors, known by their suffixes."""
+"""Other tools' layouts: which tensors make up a quantised weight, and how they are arranged."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
-import numpy as np
-
-from numbafp4.checkpoints.config import Config
 from numbafp4.checkpoints.container import Tensor
-from numbafp4.quantized import QuantizedArray
 
+# A weight's tensors, by the patterns of their names within its module. A star is the weight's own name.
 Parts = Mapping[str, Tensor]
 
-_NIBBLES, _E8M0, _FLOAT = ("U8", "F4"), ("U8", "F8_E8M0"), ("F32", "BF16", "F16")
-_FP8 = {"F8_E4M3": "", "F8_E5M2": "_e5m2"}
-_FP8_SCHEMES = ("fp8", "fbgemm_fp8", "modelopt", "float-quantized", "naive-quantized")
+_NIBBLES, _FP8, _WORDS = ("U8", "F4"), ("F8_E4M3", "F8_E5M2"), ("U32",)
+_E4M3, _BYTES, _FLOAT = ("F8_E4M3",), ("U8",), ("F32", "BF16", "F16")
+E8M0 = ("U8", "F8_E8M0")
+_FP8_SCHEMES = "fp8 fbgemm_fp8 modelopt quark float-quantized naive-quantized"
 
 
 class Layout(NamedTuple):
-    name: str
-    dtypes: Mapping[str, tuple[str, ...]]  # for each suffix
-    schemes: tuple[str, ...]  # under which a config may have it
-    join: Callable[[Parts, Config], QuantizedArray]
+    """One way to store a weight. No two that a config allows may fit the same names, dtypes and shapes."""
 
-    def agrees_with(self, parts: Parts) -> bool:
-        """Whether these are its tensors, or some of them."""
-        return all(part.dtype in self.dtypes.get(suffix, ()) for suffix, part in parts.items())
-
-
-def _gpt_oss(parts: Parts, _: Config) -> QuantizedArray:
-    blocks, scales = (parts[suffix].bytes() for suffix in sorted(parts))
-    if blocks.shape != (*scales.shape, 16) or not scales.ndim:
-        raise ValueError(
-            f"its blocks have shape {blocks.shape} and its scales {scales.shape}, which do not fit"
-        )
-    return QuantizedArray("mxfp4", blocks.reshape(*scales.shape[:-1], 16 * scales.shape[-1]), scales)
+    format: str  # with E4M3 elements, where the dtype of the codes may say E5M2
+    schemes: str  # those under which a config or a header may have it, separated by spaces
+    dtypes: Mapping[str, tuple[str, ...]]  # of the codes, the scales and any global scale, in this order
+    global_scale: Literal["multiplier", "divisor", "amax"] = "multiplier"
+    has_block_axis: bool = False  # the codes are [..., blocks, bytes of a block]
+    is_transposed: bool = False  # the weight is [experts, inputs, outputs]
+    blocks_inputs: bool = False  # and its blocks run down the inputs
+    high_nibble_first: bool = False
+    needs_scheme: bool = False  # since names and dtypes alone could mean something else
 
 
-def _for_each_matrix(scale: Tensor, data: np.ndarray) -> np.ndarray:
-    values, matrices = scale.array().astype(np.float32), data.shape[:-2]
-    if values.size != 1 and values.shape not in (matrices, (*matrices, 1)):
-        raise ValueError(f"{scale.name!r} has shape {scale.shape}, which is not one scale for each matrix")
-    return np.full(matrices, values.item(), np.float32) if values.size == 1 else values.reshape(matrices)
-
-
-def _modelopt_nvfp4(parts: Parts, _: Config) -> QuantizedArray:
-    data = parts[""].bytes()
-    return QuantizedArray("nvfp4", data, parts["_scale"].bytes(), _for_each_matrix(parts["_scale_2"], data))
-
-
-def _compressed_nvfp4(parts: Parts, _: Config) -> QuantizedArray:
-    data = parts["_packed"].bytes()
-    with np.errstate(all="ignore"):
-        multiplier = np.asarray(np.float32(1) / _for_each_matrix(parts["_global_scale"], data))
-    if not np.isfinite(multiplier).all():
-        raise ValueError(f"{parts['_global_scale'].name!r} holds a value that cannot be divided by")
-    return QuantizedArray("nvfp4", data, parts["_scale"].bytes(), multiplier)
-
-
-def _compressed_mxfp4(parts: Parts, _: Config) -> QuantizedArray:
-    return QuantizedArray("mxfp4", parts["_packed"].bytes(), parts["_scale"].bytes())
-
-
-def _mxfp8(parts: Parts, _: Config) -> QuantizedArray:
-    return QuantizedArray("mxfp8" + _FP8[parts[""].dtype], parts[""].bytes(), parts["_scale"].bytes())
-
-
-def _fp8(parts: Parts, config: Config) -> QuantizedArray:
-    weight, scale = (parts[suffix] for suffix in sorted(parts))
-    format, data = "fp8" + _FP8[weight.dtype], weight.bytes()
-    if data.ndim < 2:
-        raise ValueError(f"it has shape {data.shape}, which is not a matrix")
-    *matrices, rows, columns = data.shape
-    is_e8m0 = scale.dtype in _E8M0
-    values = scale.bytes().view("float8_e8m0fnu") if is_e8m0 else scale.array()
-    # Edge tiles are partial, so only the config can tell their size.
-    blocks: list[Any] = [
-        t for t in config.tiles if scale.shape == (*matrices, -(-rows // t[0]), -(-columns // t[1]))
-    ]
-    if blocks == [(1, 32)] and is_e8m0:
-        return QuantizedArray("mx" + format, data, scale.bytes())
-    if len(blocks) == 1:
-        return QuantizedArray(format, data, values.astype(np.float32, copy=False), block=blocks[0])
-    if values.size == 1 and not ("_scale_inv" in parts and config.tiles):
-        return QuantizedArray(format, data, np.full((*matrices, 1, 1), values.item(), np.float32))
-    if scale.shape == (*matrices, rows, 1):
-        return QuantizedArray(format, data, values.astype(np.float32, copy=False), block="row")
-    known = (
-        f"the config has tiles of {sorted(config.tiles)}"
-        if config.tiles
-        else "no config.json gives weight_block_size"
-    )
-    raise ValueError(f"{scale.name!r} has shape {scale.shape} for a weight of {data.shape}, and {known}")
-
+_STACKED_NVFP4 = {"*": _NIBBLES, "*_weight_scale": _E4M3, "*_weight_scale_2": _FLOAT}
+_TORCHAO_NVFP4 = {"_*_qdata": _NIBBLES, "_*_scale": _E4M3}
 
 LAYOUTS = (
-    *[
-        Layout("GPT-OSS MXFP4", {f"{s}blocks": _NIBBLES, f"{s}scales": _E8M0}, ("mxfp4",), _gpt_oss)
-        for s in "_."
-    ],
+    # GPT-OSS
+    Layout("mxfp4", "mxfp4", {"*_blocks": _NIBBLES, "*_scales": E8M0}, has_block_axis=True),
+    Layout("mxfp4", "mxfp4", {"*.blocks": _NIBBLES, "*.scales": E8M0}, has_block_axis=True),
+    # ModelOpt and Quark
+    Layout("nvfp4", "modelopt quark", {"*": _NIBBLES, "*_scale": _E4M3, "*_scale_2": _FLOAT}),
+    Layout("mxfp4", "modelopt quark", {"*": _NIBBLES, "*_scale": E8M0}),
+    Layout("mxfp8", "modelopt quark mxfp8 mxfp8-quantized comfy:mxfp8", {"*": _FP8, "*_scale": E8M0}),
+    Layout("fp8", f"{_FP8_SCHEMES} comfy:fp8", {"*": _FP8, "*_scale": _FLOAT}),
+    # ModelOpt's stacks of experts. Only NVFP4's shapes show which way they lie.
+    Layout("nvfp4", "modelopt", _STACKED_NVFP4),
+    Layout("nvfp4", "modelopt", _STACKED_NVFP4, is_transposed=True, blocks_inputs=True),
+    Layout("mxfp4", "modelopt:transposed", {"*": _NIBBLES, "*_weight_scale": E8M0}, is_transposed=True),
+    Layout("mxfp8", "modelopt:transposed", {"*": _FP8, "*_weight_scale": E8M0}, is_transposed=True),
     Layout(
-        "ModelOpt NVFP4",
-        {"": _NIBBLES, "_scale": ("F8_E4M3",), "_scale_2": _FLOAT},
-        ("modelopt",),
-        _modelopt_nvfp4,
+        "fp8",
+        "modelopt:transposed",
+        {"*": _FP8, "*_weight_scale": _FLOAT},
+        is_transposed=True,
+        blocks_inputs=True,
     ),
+    # compressed-tensors
     Layout(
-        "compressed-tensors NVFP4",
-        {"_packed": _NIBBLES, "_scale": ("F8_E4M3",), "_global_scale": _FLOAT},
-        ("nvfp4-pack-quantized",),
-        _compressed_nvfp4,
+        "nvfp4",
+        "nvfp4-pack-quantized",
+        {"*_packed": _NIBBLES, "*_scale": _E4M3, "*_global_scale": _FLOAT},
+        global_scale="divisor",
     ),
+    Layout("mxfp4", "mxfp4-pack-quantized", {"*_packed": _NIBBLES, "*_scale": E8M0}),
+    # DeepSeek, with its own names and with those of transformers
+    Layout("fp8", "fp8", {"*": _FP8, "*_scale_inv": (*_FLOAT, *E8M0)}),
+    Layout("fp8", "fp8", {"*": _FP8, "scale": (*_FLOAT, *E8M0)}),
+    Layout("mxfp4", "fp8", {"*": ("I8", "F4"), "*_scale_inv": E8M0}),
+    Layout("mxfp4", "fp8", {"*": ("I8", "F4"), "scale": E8M0}),
+    Layout("mxfp8", "mxfp8", {"*": _FP8, "*_scale_inv": E8M0}),
+    # Mistral
+    Layout("fp8", "fp8 float-quantized", {"*": _FP8, "qscale_weight": _FLOAT}),
+    # ComfyUI
+    Layout("fp8", "comfy:fp8", {"*": _FP8, "scale_weight": _FLOAT}),
     Layout(
-        "compressed-tensors MXFP4",
-        {"_packed": _NIBBLES, "_scale": _E8M0},
-        ("mxfp4-pack-quantized",),
-        _compressed_mxfp4,
+        "nvfp4",
+        "comfy:nvfp4",
+        {"*": _BYTES, "*_scale": (*_E4M3, *_BYTES), "*_scale_2": _FLOAT},
+        high_nibble_first=True,
+        needs_scheme=True,
     ),
-    Layout("compressed-tensors MXFP8", {"": (*_FP8,), "_scale": _E8M0}, ("mxfp8-quantized",), _mxfp8),
-    Layout("FP8", {"": (*_FP8,), "_scale": _FLOAT}, _FP8_SCHEMES, _fp8),
-    Layout("FP8 blocks", {"": (*_FP8,), "_scale_inv": (*_FLOAT, *_E8M0)}, ("fp8",), _fp8),
+    # MLX, whose formats differ in the number of words for each scale
+    Layout("mxfp4", "mlx", {"*": _WORDS, "scales": _BYTES}),
+    Layout("mxfp8", "mlx", {"*": _WORDS, "scales": _BYTES}),
+    Layout("nvfp4", "mlx", {"*": _WORDS, "scales": _BYTES}),
+    Layout("nvfp4", "mlx", {"*": _WORDS, "scales": _BYTES, "global_scale": _FLOAT}, global_scale="amax"),
+    # torchao
+    Layout("fp8", "torchao torchao:fp8", {"_*_qdata": _FP8, "_*_scale": _FLOAT}),
+    Layout("mxfp8", "torchao:mxfp8", {"_*_qdata": _FP8, "_*_scale": E8M0}, needs_scheme=True),
+    Layout("mxfp4", "torchao:mxfp4", {"_*_qdata": _NIBBLES, "_*_scale": E8M0}, needs_scheme=True),
+    Layout("nvfp4", "torchao:nvfp4-one-level", _TORCHAO_NVFP4, needs_scheme=True),
+    Layout("nvfp4", "torchao:nvfp4", _TORCHAO_NVFP4 | {"_*_per_tensor_scale": _FLOAT}, needs_scheme=True),
 )
+
+
+@functools.lru_cache(maxsize=256)
+def layouts_with(dtypes: frozenset[tuple[str, str]], schemes: frozenset[str]) -> list[Layout]:
+    """List the layouts that the schemes allow, and that have these patterns and dtypes, and perhaps more."""
+    return [
+        layout
+        for layout in LAYOUTS
+        if (schemes.intersection(layout.schemes.split()) if schemes else not layout.needs_scheme)
+        and all(dtype in layout.dtypes.get(pattern, ()) for pattern, dtype in dtypes)
+    ]
