@@ -2,9 +2,11 @@
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+from numbafp4 import __version__
 from numbafp4.cli import checkpoints, patch
 from numbafp4.cli.demo import demo
 from numbafp4.cli.info import info
@@ -25,6 +27,21 @@ app.command()(checkpoints.compare)
 app.command()(quantize)
 app.command()(selftest)
 app.add_typer(patch.app, name="patch")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"numbafp4 {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def _stop(number: int, _: object) -> None:

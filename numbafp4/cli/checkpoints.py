@@ -3,20 +3,23 @@
 import json
 import math
 from collections import Counter
-from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import numbafp4 as nf
 from numbafp4.checkpoints.checkpoint import Row
+from numbafp4.checkpoints.hub import local_path
+from numbafp4.cli.folding import folded, without_indices
 from numbafp4.cli.options import Device, check_device
 from numbafp4.cli.terminal import AsJson, print_table, progress_bar, readable_size
 from numbafp4.formats import BLOCK_FORMATS
 
 CheckpointPath = Annotated[
-    Path, typer.Argument(help="A folder, a .safetensors file, an index or a .gguf file.")
+    str, typer.Argument(help="A folder, a .safetensors file, an index, a .gguf file or a Hugging Face id.")
 ]
+All = Annotated[bool, typer.Option("--all", help="Give every tensor a row, with no layers folded.")]
 
 _MATRIX_FORMATS = (*BLOCK_FORMATS, "bfloat16", "float16", "float32", "float64")
 
@@ -31,9 +34,9 @@ def holds_matrices(row: Row) -> bool:
     )
 
 
-def inspect(path: CheckpointPath, as_json: AsJson = False) -> None:
+def inspect(path: CheckpointPath, as_json: AsJson = False, every_row: All = False) -> None:
     """List a checkpoint's tensors with their formats, shapes and sizes, and say why any cannot be read."""
-    rows = list(nf.open_checkpoint(path)._rows())
+    rows = list(nf.open_checkpoint(local_path(path))._rows())
     sizes: Counter[str] = Counter()
     for summary in filter(None, (row.summary for row in rows)):
         sizes[summary.format] += summary.nbytes
@@ -44,17 +47,22 @@ def inspect(path: CheckpointPath, as_json: AsJson = False) -> None:
         ]
         print(json.dumps({"tensors": tensors, "nbytes": sizes.total()}, indent=1))
         return
-    print_table([("tensor", "format", "shape", "size"), *map(_cells, rows)], left=3)
+    named = {row.name: row for row in rows}
+    sets = folded(
+        {name: summary or without_indices(str(error)) for name, summary, error in rows}, not every_row
+    )
+    lines = [_cells(label, named[names[0]], len(names)) for label, names in sets]
+    print_table([("tensor", "format", "shape", "count", "size"), *lines], left=3)
     shares = [f"{readable_size(size)} of {format}" for format, size in sizes.most_common()]
     shares += [f"{count} unreadable"] if (count := sum(not row.summary for row in rows)) else []
     print(f"\n{len(rows)} tensors, {readable_size(sizes.total())}: {', '.join(shares)}")
 
 
-def _cells(row: Row) -> tuple[str, ...]:
+def _cells(label: str, row: Row, count: int) -> tuple[str, ...]:
     if row.summary is None:
-        return row.name, f"unreadable: {row.error}"
+        return label, f"unreadable: {row.error}"
     format, shape, nbytes = row.summary
-    return row.name, format, " x ".join(map(str, shape)) or "scalar", readable_size(nbytes)
+    return label, format, " x ".join(map(str, shape)) or "scalar", str(count), readable_size(count * nbytes)
 
 
 def compare(
@@ -67,21 +75,17 @@ def compare(
     only: Annotated[str, typer.Option(help="Only the tensors whose names contain this.")] = "",
     device: Device = None,
     as_json: AsJson = False,
+    every_row: All = False,
 ) -> None:
     """Show what each format would cost each matrix, as a signal-to-noise ratio in decibels: higher is better.
 
-    Weights that are quantised already are decoded first. --json has the other measures too.
+    A row of several layers shows their lowest. Weights that are quantised already are decoded first.
+    --json has the other measures too.
     """
-    given = ",".join([*(formats or []), *(more_formats or [])]).replace(",", " ").split() or [
-        "mxfp4",
-        "nvfp4",
-        "mxfp8",
-    ]
-    names, checkpoint = (
-        list(dict.fromkeys(nf.get_format(name).name for name in given)),
-        nf.open_checkpoint(path),
-    )
+    given = ",".join([*(formats or []), *(more_formats or [])]).replace(",", " ").split()
+    names = list(dict.fromkeys(nf.get_format(name).name for name in given or ("mxfp4", "nvfp4", "mxfp8")))
     check_device(device)
+    checkpoint = nf.open_checkpoint(local_path(path))
     rows = [row for row in checkpoint._rows() if only in row.name and (row.error or holds_matrices(row))]
     results: dict[str, Any] = {}
     with progress_bar("Comparing") as progress:
@@ -100,11 +104,25 @@ def compare(
     if as_json:
         print(json.dumps({"tensors": [_record(name, result) for name, result in results.items()]}, indent=1))
         return
+    errors = {name: result for name, result in results.items() if isinstance(result, str)}
+    ratios = {name: [row.sqnr for row in results[name]] for name in results if name not in errors}
     lines = [
-        (name, result) if isinstance(result, str) else (name, *[f"{row.sqnr:.2f}" for row in result])
-        for name, result in results.items()
+        (label, errors[members[0]])
+        if members[0] in errors
+        else (label, str(len(members)), *[f"{r:.2f}" for r in np.min([ratios[m] for m in members], axis=0)])
+        for label, members in folded({n: without_indices(errors.get(n, "")) for n in results}, not every_row)
     ]
-    print_table([("SQNR in dB", *names), *lines], left=1)
+    print_table([("lowest SQNR in dB", "count", *names), *lines], left=1)
+    print(f"\n{len(ratios)} compared" + f", {len(errors)} could not be" * bool(errors))
+    summary = [_extremes(name, {n: row[i] for n, row in ratios.items()}) for i, name in enumerate(names)]
+    print_table([("format", "lowest in", "lowest", "median"), *summary], left=2)
+
+
+def _extremes(format: str, ratios: dict[str, float]) -> tuple[str, ...]:
+    """A NaN, from a matrix that is not finite, counts as the lowest."""
+    ranked = sorted(ratios, key=lambda name: -math.inf if math.isnan(ratios[name]) else ratios[name])
+    middle = [ratios[name] for name in ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1]]
+    return format, ranked[0], f"{ratios[ranked[0]]:.2f}", f"{sum(middle) / len(middle):.2f}"
 
 
 def _record(name: str, result: Any) -> dict[str, Any]:

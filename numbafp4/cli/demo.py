@@ -2,7 +2,6 @@
 
 import math
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -27,9 +26,9 @@ _TIMED_SECONDS = 0.2
 
 def demo(
     file: Annotated[
-        Path | None,
+        str | None,
         typer.Argument(
-            help="Any checkpoint, whose largest set of equally shaped matrices become the experts."
+            help="A checkpoint or a Hugging Face id. Its largest set of like matrices become the experts."
         ),
     ] = None,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in the batch. Each goes to four experts.")] = 256,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import numbafp4 as nf
+from numbafp4.checkpoints.hub import local_path
 from numbafp4.cli.checkpoints import holds_matrices
 
 # One of GPT-OSS-20B's two expert projections.
@@ -30,8 +31,9 @@ def random_experts() -> Experts:
     return Experts("random, shaped like GPT-OSS's", (pool[e : e + n * k].reshape(n, k) for e in range(count)))
 
 
-def experts_in(path: Path) -> Experts:
+def experts_in(model: str) -> Experts:
     """The matrices of whichever shape and format holds the most values, preferring one that several have."""
+    path = local_path(model)
     checkpoint = nf.open_checkpoint(path)
     members: dict[tuple, list[tuple[str, tuple[int, ...]]]] = defaultdict(list)
     for row in filter(holds_matrices, checkpoint._rows()):
@@ -39,15 +41,14 @@ def experts_in(path: Path) -> Experts:
         if len(shape) <= 3:
             members[shape[-2:], format] += [(row.name, index) for index in np.ndindex(shape[:-2])]
     if not members:
-        raise ValueError(f"{path} holds no matrices of floats, and no quantised ones that can be read")
+        raise ValueError(f"{model} holds no matrices of floats, and no quantised ones that can be read")
     chosen = members[
         max(members, key=lambda key: (len(members[key]) > 1, len(members[key]) * math.prod(key[0])))
     ]
     load = functools.lru_cache(maxsize=1)(checkpoint.__getitem__)
     matrices = (_for_products(load(name), index) for name, index in chosen)
-    return Experts(
-        f"from {path.resolve().name if path.is_dir() else path.name}, starting with {chosen[0][0]}", matrices
-    )
+    origin = model if path != Path(model) else path.resolve().name if path.is_dir() else path.name
+    return Experts(f"from {origin}, starting with {chosen[0][0]}", matrices)
 
 
 def _for_products(value: Any, index: tuple[int, ...]) -> Any:

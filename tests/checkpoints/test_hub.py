@@ -8,9 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 import huggingface_hub.constants
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from numbafp4.checkpoints.hub import local_path
+from tests.cli.test_checkpoint_commands import run
 
 COMMIT = "1" * 40
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
@@ -22,7 +25,14 @@ REPOSITORIES = {
     "me/sharded": READ | EXTRAS | COPIES,
     "me/several": {"q4[k].gguf", "q8.gguf", "vae/config.json", "vae/a.safetensors"},
     "me/pickled": {"config.json", "pytorch_model.bin"},
+    "me/small": {"model.safetensors"},
 }
+
+
+def content(name):
+    if name == "model.safetensors":
+        return safetensors.numpy.save({"proj.weight": np.ones((4, 32), np.float32)})
+    return (INDEX if name.endswith("index.json") else name).encode()
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -34,10 +44,10 @@ class Hub(BaseHTTPRequestHandler):
             status, body = 404, ""
             headers["X-Error-Code"] = "GatedRepo" if repository == "me/gated" else "RepoNotFound"
         elif action == ["resolve"]:
-            status, body = 200, INDEX if name.endswith("index.json") else name
-            headers["ETag"] = hashlib.sha1(body.encode()).hexdigest()
+            status, body = 200, content(name)
+            headers["ETag"] = hashlib.sha1(body).hexdigest()
         elif action == ["tree"]:
-            sizes = {file: len(INDEX if file.endswith("index.json") else file) for file in files}
+            sizes = {file: len(content(file)) for file in files}
             tree = [{"type": "file", "path": file, "size": n, "oid": COMMIT} for file, n in sizes.items()]
             status, body = 200, json.dumps(tree)
         else:
@@ -48,7 +58,7 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body.encode())
+            self.wfile.write(body if isinstance(body, bytes) else body.encode())
 
     do_HEAD = do_GET
 
@@ -79,6 +89,13 @@ def files_in(folder):
 def test_only_what_is_needed_is_downloaded():
     assert files_in(local_path("me/sharded")) == READ
     assert files_in(local_path("me/sharded", whole=True)) == READ | EXTRAS
+
+
+@pytest.mark.parametrize("command", ["inspect", "compare", "demo"])
+def test_the_commands_take_an_id(command):
+    options = ["--tokens", 1, "--device", "cpu"] * (command == "demo")
+    output = " ".join(run(command, "me/small", *options).split())
+    assert ("from me/small, starting with proj.weight" if options else "proj.weight") in output
 
 
 def test_one_file_or_folder_of_a_repository():
