@@ -1,9 +1,12 @@
 """How an array is cut into blocks, and the shapes of the parts that store it."""
 
+import functools
 import math
 import operator
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from numbafp4.formats import Block, BlockFormat, packed_length
 
@@ -82,6 +85,18 @@ class Blocking:
     def scales_shape(self) -> tuple[int, ...]:
         rows = (self.scale_rows,) if len(self.shape) > 1 else ()
         return (*self.shape[:-2], *rows, self.blocks_across)
+
+    @property
+    def parts(self) -> list[tuple[tuple[int, ...], np.dtype]]:
+        """The shape and dtype of the data, of the scales, and of any global scale."""
+        byte, float32 = np.dtype(np.uint8), np.dtype(np.float32)
+        parts = [(self.data_shape, byte), (self.scales_shape, byte if self.format.scale else float32)]
+        return parts + [(self.shape[:-2], float32)] * self.format.has_global_scale
+
+    @functools.cached_property
+    def key(self) -> str:
+        """It stands for the record in a key, since a string keeps its hash."""
+        return repr(self)
 
 
 def check_block(block: Any, format: BlockFormat) -> Block:

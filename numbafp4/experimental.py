@@ -19,8 +19,8 @@ from numbafp4.device.ptx.architectures import ARCHITECTURES
 from numbafp4.device.specialise import inline
 from numbafp4.formats import E0M3, E8M0, element_format
 from numbafp4.runtime import toolchain
+from numbafp4.runtime.context import CallContext, Operand
 from numbafp4.runtime.kernel import INT64, OldKernel
-from numbafp4.runtime.site import Operand, Site
 from numbafp4.runtime.views import DeviceArray, is_contiguous
 
 __all__ = ["PatchedKernel", "encoder", "kernel", "multiplier"]
@@ -122,7 +122,7 @@ class PatchedKernel:
         arrays = [argument for argument in checked if isinstance(argument, Operand)]
         if not arrays or any(array.library.is_immutable for array in arrays):
             raise TypeError("a patched kernel needs at least one array, and cannot take JAX's immutable ones")
-        with Site(arrays, "cuda", stream) as site:
+        with CallContext(arrays, "cuda", stream) as site:
             described, resident = (
                 self._kernel(checked, threads),
                 {array: site.fetch(array.view) for array in arrays},

@@ -1,9 +1,14 @@
 """The checked operands of products, as the backends take them."""
 
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from numbafp4.blocking import Blocking
-from numbafp4.runtime.views import DeviceArray
+from numbafp4.runtime.views import DeviceArray, is_contiguous
+from numbafp4.schemes import Shape
 
 
 class Packed(NamedTuple):
@@ -14,6 +19,20 @@ class Packed(NamedTuple):
     scales: Any
     global_scale: Any = None
 
+    @property
+    def parts(self) -> list[Any]:
+        return [part for part in self[1:] if part is not None]
+
+    @classmethod
+    def inside(cls, buffer: np.ndarray, blocking: Blocking) -> "Packed":
+        """Return the parts that lie in a host buffer. They are stored last first, to keep floats aligned."""
+        parts, end = [], len(buffer)
+        for shape, dtype in blocking.parts:
+            start = end - math.prod(shape) * dtype.itemsize
+            parts.append(buffer[start:end].view(dtype).reshape(shape))
+            end = start
+        return cls(blocking, *parts)
+
 
 class Weights(NamedTuple):
     """`[E, N, K]`, as packed parts or as a GPU's slabs, with a bias of `[E, N]` or `[N]` if there is one."""
@@ -21,3 +40,30 @@ class Weights(NamedTuple):
     blocking: Blocking
     stored: Packed | DeviceArray
     bias: Any
+
+    def with_expert_axis(self) -> "Weights":
+        """Return them with that axis in every part. The parts of one matrix come without it."""
+        if not isinstance(self.stored, Packed) or self.stored.data.ndim == 3:
+            return self
+        return self._replace(stored=Packed(self.blocking, *[part[None,] for part in self.stored.parts]))
+
+
+def stacked_products(
+    a: Any, b: Any, out: Any, stack: tuple[int, ...], shape: Shape
+) -> tuple[Iterator[tuple], Shape]:
+    """Return each product's three matrices, and their shape. A stack with one `b` is joined if it can be."""
+    a, b = a[None, :] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    if b.ndim == 2 and is_contiguous(a):
+        stack, shape = (), shape._replace(m=a.size // shape.k)
+        a = _reshaped(a, (shape.m, shape.k))
+    out = _reshaped(out, (*stack, shape.m, shape.n))
+
+    def matrix(array: Any, index: tuple[int, ...]) -> Any:
+        own = index[len(index) + 2 - array.ndim :]
+        return array[tuple(i % size for i, size in zip(own, array.shape, strict=False))]
+
+    return (tuple(matrix(array, index) for array in (a, b, out)) for index in np.ndindex(stack)), shape
+
+
+def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:
+    return array.reinterpret(shape) if isinstance(array, DeviceArray) else array.reshape(shape)

@@ -1,7 +1,8 @@
 """Quantised arrays, and weights prepared for products."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,10 +17,12 @@ from numbafp4.blocking import (
     check_integer,
 )
 from numbafp4.formats import Block, BlockFormat, ElementFormat, block_format, get_format, packing_group
+from numbafp4.operands import Packed
+from numbafp4.runtime.context import Operand, from_host, on_two_devices, to_host
 from numbafp4.runtime.devices import parse_device
 from numbafp4.runtime.libraries import NUMPY, library_of
-from numbafp4.runtime.site import Operand, from_host, on_two_devices, to_host
-from numbafp4.runtime.views import device_name
+from numbafp4.runtime.recording import ALIGNMENT
+from numbafp4.runtime.views import DeviceArray, View, device_name
 
 
 class _Immutable:
@@ -96,6 +99,23 @@ class QuantizedArray(_Immutable):
             hadamard=blocking.hadamard,
             _blocking=blocking,
         )
+
+    @classmethod
+    def _maker(cls, blocking: Blocking, axis: int) -> Callable[..., "QuantizedArray"]:
+        """Return the function that wraps new parts, which are known to fit and so are not checked."""
+        shape = tuple(blocking.shape[i] for i in axis_restored(axis, len(blocking.shape)))
+        fields = {name: getattr(blocking, name) for name in ("format", "block", "hadamard")}
+        fields.update(shape=shape, axis=axis, _blocking=blocking)
+
+        def make(data: Any, scales: Any, global_scale: Any = None) -> QuantizedArray:
+            if type(data) is np.ndarray:
+                for part in (data, scales) if global_scale is None else (data, scales, global_scale):
+                    part.setflags(write=False)
+            q = object.__new__(cls)
+            q.__dict__.update(fields, data=data, scales=scales, global_scale=global_scale)
+            return q
+
+        return make
 
     @property
     def ndim(self) -> int:
@@ -185,6 +205,26 @@ class QuantizedArray(_Immutable):
         parts = {"data": self.data, "scales": self.scales, "global_scale": self.global_scale}
         return [Operand(array, f"{name}.{part}") for part, array in parts.items() if array is not None]
 
+    def _assembled(self, views: list[View]) -> Packed:
+        return Packed(self._blocking, *views)
+
+    def _identify(self, values: list[Any]) -> Hashable:
+        """Do as `Library.identify` does. Parts on the host add one value, and parts on a GPU one each."""
+        if known := self.__dict__.get("_known"):
+            values.append(known[0])
+            return known[1]
+        first, key = len(values), [self._blocking.key, self.axis]
+        for part in (self.data, self.scales, self.global_scale):
+            if part is not None:
+                key.append(library_of(part).identify(part, values))
+        if type(values[-1]) is np.ndarray:
+            parts, values[first:] = values[first:], [self._assembled(values[first:])]
+            if all(a is b for a, b in zip(parts, (self.data, self.scales, self.global_scale), strict=False)):
+                # NumPy parts are views of our own, which nothing can move or resize.
+                self.__dict__["_known"] = values[-1], (self._blocking.key, self.axis)
+                return self._blocking.key, self.axis
+        return tuple(key)
+
     def _with(self, parts: list[Any], shape: tuple[int, ...], block: Block | None = None) -> "QuantizedArray":
         axis = self.axis - self.ndim
         return QuantizedArray(
@@ -223,6 +263,24 @@ class PreparedWeights(_Immutable):
     @property
     def nbytes(self) -> int:
         return self._buffer.view.nbytes
+
+    def _operands(self, name: str) -> list[Operand]:
+        return [self._buffer]
+
+    def _assembled(self, views: list[View]) -> Packed | DeviceArray:
+        return views[0] if isinstance(views[0], DeviceArray) else Packed.inside(views[0], self._blocking)
+
+    def _identify(self, values: list[Any]) -> Hashable:
+        value, key = self._known
+        values.append(value)
+        return key
+
+    @functools.cached_property
+    def _known(self) -> tuple[Any, Hashable]:
+        view, key = self._buffer.view, (self._blocking.key, self.shape, self._buffer.library)
+        if isinstance(view, DeviceArray):
+            return view.pointer, (*key, view.device, view.pointer % ALIGNMENT)
+        return self._assembled([view]), key
 
     def __copy__(self) -> "PreparedWeights":
         return self

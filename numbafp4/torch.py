@@ -13,10 +13,10 @@ from torch import Tensor
 
 import numbafp4 as nf
 from numbafp4.blocking import Blocking, check_block
+from numbafp4.calls.plan import prepared_size
 from numbafp4.checkpoints.own import describe
 from numbafp4.formats import block_format
-from numbafp4.ops.weights import prepared_size
-from numbafp4.runtime.site import to_host
+from numbafp4.runtime.context import to_host
 
 __all__ = ["Linear", "Weights", "grouped_gemm", "linear", "moe"]
 
@@ -198,7 +198,10 @@ def _prepared(buffer: Tensor, layout: str, x: Tensor) -> nf.PreparedWeights:
         raise ValueError(
             f"x is on {x.device} but the weights are on {buffer.device}: move them to one device"
         )
-    if buffer.shape != (prepared_size(blocking, buffer.is_cuda),) or buffer.dtype != torch.uint8:
+    if (
+        buffer.shape != (prepared_size(blocking, buffer.device.index if buffer.is_cuda else None),)
+        or buffer.dtype != torch.uint8
+    ):
         raise ValueError(
             f"the buffer does not hold weights of {layout} that were prepared on {buffer.device}"
         )

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from numbafp4 import compat
-from numbafp4.runtime import devices
+from numbafp4.runtime import devices, plan_cache
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -60,6 +60,12 @@ def pytest_runtest_setup(item):
     for marker in ("toolchain", "gpu", "hopper"):
         if item.get_closest_marker(marker) and (reason := why_not(marker)):
             pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_plans():
+    """A test that patches the library's insides must not be served another test's plan."""
+    plan_cache.current.get().clear()
 
 
 _CUDA = pytest.param("cuda", marks=pytest.mark.simulator if compat.SIMULATED else pytest.mark.gpu)

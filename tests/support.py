@@ -12,8 +12,8 @@ import numpy as np
 
 import numbafp4 as nf
 import numbafp4_reference as reference
+from numbafp4.runtime.context import Operand, from_host, to_host
 from numbafp4.runtime.libraries import NUMPY
-from numbafp4.runtime.site import Operand, from_host, to_host
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DATA = Path(__file__).parent / "data"

@@ -16,7 +16,7 @@ from numbafp4.checkpoints.entries import Entry
 from numbafp4.checkpoints.files import parse_object, whole_file
 from numbafp4.checkpoints.writer import Slot, Writer
 from numbafp4.quantized import QuantizedArray
-from numbafp4.runtime.site import Operand, to_host
+from numbafp4.runtime.context import Operand, to_host
 
 KEY, _VERSION = "numbafp4", 1
 _PARTS = ("data", "scales", "global_scale")

@@ -15,8 +15,8 @@ from numbafp4.cli.experts import experts_in, random_experts
 from numbafp4.cli.terminal import print_facts
 from numbafp4.compat import SIMULATED
 from numbafp4.runtime import devices
+from numbafp4.runtime.context import Operand, from_host, to_host
 from numbafp4.runtime.libraries import NUMPY
-from numbafp4.runtime.site import Operand, from_host, to_host
 
 _TOP_K = 4
 # The reference is slow, so it checks about this many channels of every row.

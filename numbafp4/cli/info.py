@@ -12,7 +12,6 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.cli.terminal import print_facts
 from numbafp4.cpu.lanes import LANES
 from numbafp4.formats import ELEMENT_FORMATS
-from numbafp4.ops.backends import kernels
 from numbafp4.runtime import cache, devices
 from numbafp4.runtime.queue import GPU
 from numbafp4.runtime.threads import thread_count
@@ -58,7 +57,9 @@ def gpu_name(gpu: GPU) -> str:
 
 
 def product_kernel(gpu: GPU, compute_dtype: np.dtype = BFLOAT16) -> str:
-    return kernels("gemm.dispatch").family_for(gpu, compute_dtype).DESCRIPTION
+    from numbafp4.kernels.gemm import dispatch
+
+    return dispatch.family_for(gpu, compute_dtype).DESCRIPTION
 
 
 def _toolchain() -> str:
@@ -73,8 +74,9 @@ def _toolchain() -> str:
 
 def _kernels_on(gpu: GPU) -> dict[str, str]:
     from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
+    from numbafp4.kernels.quant import casts
 
-    architecture = kernels("quant.casts").instruction_set(gpu)
+    architecture = casts.instruction_set(gpu)
 
     def formats_with(has_instruction: Callable[..., bool]) -> str:
         names = [name for name, element in ELEMENT_FORMATS.items() if has_instruction(element, architecture)]

@@ -11,8 +11,8 @@ import numbafp4_reference as reference
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.compat import SIMULATED
 from numbafp4.formats import BLOCK_FORMATS, ELEMENT_FORMATS
+from numbafp4.runtime.context import Operand, from_host, to_host
 from numbafp4.runtime.libraries import NUMPY
-from numbafp4.runtime.site import Operand, from_host, to_host
 from numbafp4.schemes import METHODS
 
 ROWS, CHANNELS, DEPTH = (2, 4, 32) if SIMULATED else (256, 1024, 1024)

@@ -1,22 +1,23 @@
 """Quantising to block formats, and back."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic.floats import FLOAT32
+from numbafp4.backend import AnyBackend
 from numbafp4.blocking import Blocking, axis_last, check_axis, check_block, check_flag
-from numbafp4.cpu import dequantize as cpu_dequantize
-from numbafp4.cpu import quantize as cpu_quantize
+from numbafp4.calls.plan import Plan
+from numbafp4.calls.run import run
 from numbafp4.formats import BlockFormat, block_format
-from numbafp4.ops.backends import kernels
-from numbafp4.ops.checks import float_dtype, numbers
-from numbafp4.ops.randomness import check_rounding
+from numbafp4.operands import Packed
+from numbafp4.ops.checks import float_dtype, numbers, type_name
+from numbafp4.ops.randomness import check_rounding, check_seed
 from numbafp4.quantized import QuantizedArray
-from numbafp4.runtime.site import Operand, Site, on_two_devices
-
-_BYTES = np.dtype(np.uint8)
+from numbafp4.rounding import Rounding
+from numbafp4.runtime.context import on_two_devices
+from numbafp4.runtime.views import View
 
 
 def quantize(
@@ -57,37 +58,41 @@ def quantize(
     Returns:
         A QuantizedArray whose parts are where `x` was, and the same kind of array.
     """
-    format, values = block_format(format), numbers(x, "x")
-    if not values.view.shape:
-        raise ValueError("x is a scalar, but quantize needs an axis to form blocks along")
-    axis, recipe = check_axis(axis, values.view.ndim), _check_recipe(recipe, format)
-    order = axis_last(axis, values.view.ndim)
-    stored = tuple(values.view.shape[i] for i in order)
-    blocking = Blocking(format, stored, check_block(block, format), check_flag(hadamard, "hadamard"))
-    request = check_rounding(rounding, seed, offset, random_bits, stored)
-    limits = [] if amax is None else [_check_amax(amax, blocking)]
+    options = (format, axis, recipe, block, hadamard, rounding, seed is not None, offset)
+    arrays = {"x": x, "random_bits": random_bits, "amax": amax}
+    return run(_plan_quantize, arrays, options, None, device, stream, check_seed(seed))
 
-    with Site([values, *request.operands, *limits], device, stream) as site:
-        checked = request.at(site)
-        results = [
-            site.result(blocking.data_shape, _BYTES),
-            site.result(blocking.scales_shape, _scale_dtype(format)),
-        ]
-        if format.has_global_scale:
-            results.append(site.result(stored[:-2], FLOAT32))
-        parts = (results[0].view, results[1].view, results[2].view if format.has_global_scale else None)
-        source, limit = site.fetch(values.view).transpose(order), limits[0].view if limits else None
-        if site.on_gpu:
-            kernels("quant.casts").quantize(site.queue, source, blocking, recipe, checked, limit, parts)
-        else:
-            limit = (
-                None if limit is None else np.broadcast_to(_checked_values(site.on_host(limit)), stored[:-2])
-            )
-            cpu_quantize.quantize(source, blocking, recipe, checked, limit, parts)
-        delivered = [result.deliver() for result in results]
-    return QuantizedArray(
-        format, *delivered, shape=values.view.shape, axis=axis, block=block, hadamard=hadamard
-    )
+
+def _plan_quantize(
+    x: Any,
+    random_bits: Any,
+    amax: Any,
+    format: Any,
+    axis: Any,
+    recipe: Any,
+    block: Any,
+    hadamard: Any,
+    rounding: str,
+    has_seed: bool,
+    offset: Any,
+) -> Plan:
+    format, shape = block_format(format), numbers(x, "x").view.shape
+    if not shape:
+        raise ValueError("x is a scalar, but quantize needs an axis to form blocks along")
+    axis, recipe = check_axis(axis, len(shape)), _check_recipe(recipe, format)
+    stored = tuple(shape[i] for i in axis_last(axis, len(shape)))
+    blocking = Blocking(format, stored, check_block(block, format), check_flag(hadamard, "hadamard"))
+    offset, draws = check_rounding(rounding, has_seed, offset, random_bits, stored)
+    if amax is not None:
+        _check_amax(amax, blocking)
+
+    def work(backend: AnyBackend, x: View, bits: Any, amax: Any, *parts: View, seed: int = 0) -> None:
+        amax = _checked_values(amax) if isinstance(amax, np.ndarray) else amax
+        backend.quantize(
+            x, axis, recipe, Rounding(rounding, seed, offset, bits), amax, Packed(blocking, *parts)
+        )
+
+    return Plan(blocking.parts, work, QuantizedArray._maker(blocking, axis), takes_seed=draws)
 
 
 def dequantize(
@@ -98,18 +103,14 @@ def dequantize(
     Finite codes under a finite scale give finite float32 values: overflow saturates. Another `dtype`
     (bfloat16, float16 or float64) is a plain cast of those. `out`, `device` and `stream` are as for `encode`.
     """
+    return run(_plan_dequantize, {"q": q}, (dtype,), out, device, stream)
+
+
+def _plan_dequantize(q: Any, dtype: Any) -> Plan:
     if not isinstance(q, QuantizedArray):
-        raise TypeError(f"q must be a QuantizedArray, not {type(q).__name__}")
-    dtype, operands = float_dtype(dtype), q._operands("q")
-    with Site(operands, device, stream) as site:
-        result = site.result(q.shape, dtype, out)
-        data, scales, *global_scale = (site.fetch(operand.view) for operand in operands)
-        parts = (data, scales, global_scale[0] if global_scale else None)
-        if site.on_gpu:
-            kernels("quant.casts").dequantize(site.queue, parts, q._blocking, q.axis, result.view)
-        else:
-            cpu_dequantize.dequantize(parts, q._blocking, result.view.transpose(axis_last(q.axis, q.ndim)))
-        return result.deliver()
+        raise TypeError(f"q must be a QuantizedArray, not {type_name(q)}")
+    axis = q.axis
+    return Plan([(q.shape, float_dtype(dtype))], lambda backend, q, out: backend.dequantize(q, axis, out))
 
 
 def stack(qs: Iterable[QuantizedArray], *, device: Any = None, stream: Any = None) -> QuantizedArray:
@@ -119,9 +120,13 @@ def stack(qs: Iterable[QuantizedArray], *, device: Any = None, stream: Any = Non
     """
     if isinstance(qs, QuantizedArray) or not isinstance(qs, Iterable) or not (qs := list(qs)):
         raise ValueError("qs must be a sequence of one QuantizedArray or more")
+    return run(_plan_stack, {f"qs[{index}]": q for index, q in enumerate(qs)}, (), None, device, stream)
+
+
+def _plan_stack(*qs: Any) -> Plan:
     for index, q in enumerate(qs):
         if not isinstance(q, QuantizedArray):
-            raise TypeError(f"qs[{index}] must be a QuantizedArray, not {type(q).__name__}")
+            raise TypeError(f"qs[{index}] must be a QuantizedArray, not {type_name(q)}")
         if q.ndim != 2:
             raise ValueError(f"qs[{index}] has shape {q.shape}, but stack takes matrices")
         for name in ("format", "shape", "axis", "block", "hadamard"):
@@ -129,28 +134,19 @@ def stack(qs: Iterable[QuantizedArray], *, device: Any = None, stream: Any = Non
                 raise ValueError(
                     f"qs[{index}] has {name} {getattr(q, name)}, but qs[0] has {getattr(qs[0], name)}"
                 )
-    first, members = qs[0], [q._operands(f"qs[{index}]") for index, q in enumerate(qs)]
-    for member in members:
-        if member[0].device != members[0][0].device:
-            raise on_two_devices(members[0][0], member[0])
+    data = [q._operands(f"qs[{index}]")[0] for index, q in enumerate(qs)]
+    for operand in data:
+        if operand.device != data[0].device:
+            raise on_two_devices(data[0], operand)
+    count, blocking = len(qs), qs[0]._blocking
+    blocking = dataclasses.replace(blocking, shape=(count, *blocking.shape))
 
-    with Site([part for member in members for part in member], device, stream) as site:
-        parts = []
-        for layers in zip(*members, strict=True):
-            shape, dtype = layers[0].view.shape, layers[0].view.dtype
-            result = site.result((len(layers), *shape), dtype)
-            for index, layer in enumerate(layers):
-                if site.on_gpu:
-                    target = result.view.reinterpret(shape, offset=index * layer.view.nbytes)
-                    kernels("quant.convert").copy(site.queue, site.fetch(layer.view), target)
-                else:
-                    result.view[index] = site.fetch(layer.view)
-            parts.append(result.deliver())
-    return first._with(parts, (len(qs), *first.shape))
+    def work(backend: AnyBackend, *arrays: Any) -> None:
+        for index, q in enumerate(arrays[:count]):
+            for part, out in zip(q.parts, arrays[count:], strict=True):
+                backend.copy(part, out[index : index + 1,])
 
-
-def _scale_dtype(format: BlockFormat) -> np.dtype:
-    return FLOAT32 if format.scale is None else _BYTES
+    return Plan(blocking.parts, work, QuantizedArray._maker(blocking, qs[0].axis + 1))
 
 
 def _check_recipe(recipe: Any, format: BlockFormat) -> str:
@@ -163,7 +159,7 @@ def _check_recipe(recipe: Any, format: BlockFormat) -> str:
     return recipe
 
 
-def _check_amax(amax: Any, blocking: Blocking) -> Operand:
+def _check_amax(amax: Any, blocking: Blocking) -> None:
     if not blocking.format.has_global_scale:
         raise ValueError(f"amax is for the NVFP4 formats alone, not for {blocking.format.name}")
     limit, matrices = numbers(amax, "amax"), blocking.shape[:-2]
@@ -175,9 +171,6 @@ def _check_amax(amax: Any, blocking: Blocking) -> Operand:
         raise ValueError(
             f"amax has shape {shape}, which does not broadcast to one for each matrix, {matrices}"
         )
-    if isinstance(limit.view, np.ndarray):
-        return Operand(_checked_values(limit.view), "amax")
-    return limit
 
 
 def _checked_values(amax: np.ndarray) -> np.ndarray:

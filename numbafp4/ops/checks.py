@@ -8,16 +8,25 @@ import numpy as np
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT_DTYPES
 from numbafp4.blocking import check_integer
 from numbafp4.quantized import QuantizedArray
-from numbafp4.runtime.site import Operand
+from numbafp4.runtime.context import Operand
 
 _FLOATS = frozenset(FLOAT_DTYPES)
+
+
+def operand_of(array: Any, name: str) -> Operand:
+    """Return an argument that has to be an array. `run` leaves None and the library's classes as they are."""
+    return array if isinstance(array, Operand) else Operand(array, name)
+
+
+def type_name(argument: Any) -> str:
+    return type(argument.array if isinstance(argument, Operand) else argument).__name__
 
 
 def numbers(array: Any, name: str) -> Operand:
     """An array of floats of 16 to 64 bits, integers or booleans."""
     if isinstance(array, QuantizedArray):
         raise TypeError(f"{name} must be an array of numbers, not a QuantizedArray: dequantize it first")
-    operand = Operand(array, name)
+    operand = operand_of(array, name)
     dtype = operand.view.dtype
     if dtype not in _FLOATS and dtype.kind not in "iub" and dtype.newbyteorder("=") not in _FLOATS:
         hint = ": decode it first" if dtype.name.startswith(("float4", "float6", "float8")) else ""
@@ -52,10 +61,13 @@ def integers(array: Any, name: str, modulus: int) -> Operand:
         if all(isinstance(item, int | np.integer) for item in items.flat):
             reduced = np.array([int(item) % modulus for item in items.flat], np.uint64)
             return Operand(reduced.reshape(items.shape), name)
-    if view.dtype.kind not in "iub":
-        raise TypeError(
-            f"{name} has dtype {view.dtype}, but it must hold integers: floats may have lost digits"
-        )
+    return integer_operand(operand, name)
+
+
+def integer_operand(array: Any, name: str) -> Operand:
+    operand = operand_of(array, name)
+    if (dtype := operand.view.dtype).kind not in "iub":
+        raise TypeError(f"{name} has dtype {dtype}, but it must hold integers: floats may have lost digits")
     return operand
 
 

@@ -14,7 +14,8 @@ from numbafp4.ops.blocks import dequantize, quantize
 from numbafp4.ops.checks import numbers
 from numbafp4.ops.elements import decode, encode, pack
 from numbafp4.quantized import QuantizedArray
-from numbafp4.runtime.site import Site
+from numbafp4.runtime.context import CallContext
+from numbafp4.runtime.views import device_name
 
 _ROUNDING_OPTIONS = ("rounding", "seed", "offset")
 _ELEMENT_OPTIONS = ("saturate", *_ROUNDING_OPTIONS)
@@ -41,11 +42,9 @@ def compare(x: Any, formats: Any, *, device: Any = None, stream: Any = None) -> 
         `hadamard=True` the two shares are of the rotated values, which are the ones that were rounded.
     """
     operand, requests = numbers(x, "x"), _requests(formats)
-    with Site([operand], device, stream) as site:
-        values = np.atleast_1d(site.on_host(operand.view))
-        place = (
-            {"device": f"cuda:{site.queue.gpu.ordinal}", "stream": site.queue.stream} if site.on_gpu else {}
-        )
+    with CallContext([operand], device, stream) as context:
+        values, queue = np.atleast_1d(context.on_host(operand.view)), context.work_queue
+        place = {"device": device_name(context.gpu), "stream": queue and queue.stream}
     if not values.size:
         raise ValueError(f"x has shape {values.shape}, so there is nothing to compare")
     with np.errstate(all="ignore"):

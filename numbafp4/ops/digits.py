@@ -8,7 +8,7 @@ from numbafp4.arithmetic.digits import MODULI
 from numbafp4.blocking import check_integer
 from numbafp4.cpu import modular as cpu
 from numbafp4.ops.checks import check_modulus, integers, residue_dtype
-from numbafp4.runtime.site import to_host
+from numbafp4.runtime.context import to_host
 from numbafp4.schemes import ALPHABETS, EXACT_UP_TO, scheme_for
 
 # The join's estimate of a quotient is right up to here.

@@ -1,18 +1,20 @@
 """Encoding, decoding and packing single elements."""
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from numbafp4.backend import AnyBackend
 from numbafp4.blocking import check_integer
-from numbafp4.cpu import elements as cpu_elements
-from numbafp4.cpu import packing as cpu_packing
+from numbafp4.calls.plan import Plan
+from numbafp4.calls.run import run
 from numbafp4.formats import BlockFormat, ElementFormat, element_format, get_format, packed_length
-from numbafp4.ops.backends import kernels
-from numbafp4.ops.checks import float_dtype, numbers
-from numbafp4.ops.randomness import check_element_rounding, check_rounding
-from numbafp4.runtime.site import Operand, Site
+from numbafp4.ops.checks import float_dtype, numbers, operand_of
+from numbafp4.ops.randomness import check_element_rounding, check_rounding, check_seed
+from numbafp4.rounding import Rounding
+from numbafp4.runtime.context import Operand
+from numbafp4.runtime.views import View
 
 _BYTES = np.dtype(np.uint8)
 
@@ -51,21 +53,22 @@ def encode(
         device: `"cpu"`, `"cuda"` or `"cuda:N"`; None is where `x` is.
         stream: The CUDA stream to work in; None is the current one of `x`'s library.
     """
-    element, values = element_format(format), numbers(x, "x")
+    options = (format, rounding, saturate, seed is not None, offset)
+    arrays = {"x": x, "random_bits": random_bits}
+    return run(_plan_encode, arrays, options, out, device, stream, check_seed(seed))
+
+
+def _plan_encode(
+    x: Any, random_bits: Any, format: Any, rounding: str, saturate: Any, has_seed: bool, offset: Any
+) -> Plan:
+    element, shape = element_format(format), numbers(x, "x").view.shape
     saturate = check_element_rounding(element, rounding, saturate)
-    request = check_rounding(rounding, seed, offset, random_bits, values.view.shape)
-    with Site([values, *request.operands], device, stream) as site:
-        result, checked = site.result(values.view.shape, _BYTES, out), request.at(site)
-        if site.on_gpu:
-            kernels("quant.casts").encode(
-                site.queue, site.fetch(values.view), element, checked, saturate, result.view
-            )
-        else:
-            if checked.bits is not None:
-                checked = dataclasses.replace(checked, bits=np.atleast_1d(checked.bits))
-            source, codes = np.atleast_1d(site.fetch(values.view), result.view)
-            cpu_elements.encode(source, element, checked, saturate, codes)
-        return result.deliver()
+    offset, draws = check_rounding(rounding, has_seed, offset, random_bits, shape)
+
+    def work(backend: AnyBackend, x: View, bits: View | None, out: View, seed: int = 0) -> None:
+        backend.encode(x, element, Rounding(rounding, seed, offset, bits), saturate, out)
+
+    return Plan([(shape, _BYTES)], work, takes_seed=draws)
 
 
 def decode(
@@ -88,31 +91,33 @@ def decode(
 
     `out`, `device` and `stream` are as for `encode`.
     """
-    dtype, source = float_dtype(dtype), Operand(codes, "codes")
-    own = source.view.dtype
+    return run(_plan_decode, {"codes": codes}, (format, dtype), out, device, stream)
+
+
+def _plan_decode(codes: Any, format: Any, dtype: Any) -> Plan:
+    dtype, source = float_dtype(dtype), operand_of(codes, "codes")
+    own, shape, check = source.view.dtype, source.view.shape, None
     is_packed = own.names == ("float4_e2m1fn_x2",)
     if is_packed or own.name.startswith(("float4_", "float6_", "float8_")):
         element = element_format("e2m1" if is_packed else own)
         if format is not None and element_format(format) != element:
             raise ValueError(f"codes is an array of {element.name}, but format is {format!r}")
-        source = Operand(source.library.as_bytes(source.array), "codes")
     elif format is None:
         raise TypeError(f"format must be given for codes of dtype {own}")
     else:
         element = element_format(format)
-        _check_codes(source, element.bits, element.name)
+        check = _code_checker(source, element.bits, element.name)
     if is_packed:
-        pairs = source.array.reshape(source.view.shape or (1,))
-        unpacked = unpack(pairs, element, 2 * pairs.shape[-1], device=device, stream=stream)
-        source = Operand(unpacked, "codes")
-    with Site([source], device, stream) as site:
-        result = site.result(source.view.shape, dtype, out)
-        if site.on_gpu:
-            kernels("quant.casts").decode(site.queue, _bytes_on_gpu(site, source), element, result.view)
-        else:
-            items, values = np.atleast_1d(site.fetch(source.view), result.view)
-            cpu_elements.decode(items, element, values)
-        return result.deliver()
+        shape = (*shape[:-1], 2 * (shape or (1,))[-1])
+
+    def work(backend: AnyBackend, codes: View, out: View) -> None:
+        codes = check(codes) if check else codes.view(_BYTES)
+        if is_packed:
+            pairs, codes = codes if codes.ndim else codes[None,], backend.temporary(shape, _BYTES)
+            backend.unpack(pairs, element, codes)
+        backend.decode(codes, element, out)
+
+    return Plan([(shape, dtype)], work)
 
 
 def pack(codes: Any, format: Any, *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
@@ -121,40 +126,34 @@ def pack(codes: Any, format: Any, *, out: Any = None, device: Any = None, stream
     Each row is padded with zero codes to a whole group. 8-bit codes are copied. `format` may be a block
     format. `out`, `device` and `stream` are as for `encode`.
     """
-    element, source = _element_of(format), Operand(codes, "codes")
-    _check_codes(source, element.bits, element.name)
+    return run(_plan_pack, {"codes": codes}, (format,), out, device, stream)
+
+
+def _plan_pack(codes: Any, format: Any) -> Plan:
+    element, source = _element_of(format), operand_of(codes, "codes")
+    check = _code_checker(source, element.bits, element.name)
     *leading, length = _rows_of(source)
-    with Site([source], device, stream) as site:
-        result = site.result((*leading, packed_length(element, length)), _BYTES, out)
-        if site.on_gpu:
-            kernels("quant.generic.packing").pack(
-                site.queue, _bytes_on_gpu(site, source), element, result.view
-            )
-        else:
-            cpu_packing.pack(site.fetch(source.view), element, result.view)
-        return result.deliver()
+    shape = (*leading, packed_length(element, length))
+    return Plan([(shape, _BYTES)], lambda backend, codes, out: backend.pack(check(codes), element, out))
 
 
 def unpack(
     data: Any, format: Any, length: int, *, out: Any = None, device: Any = None, stream: Any = None
 ) -> Any:
     """The inverse of `pack`, for rows of `length` codes."""
-    element, source, length = _element_of(format), Operand(data, "data"), check_integer(length, "length")
-    _check_codes(source, 8, "a byte")
+    return run(_plan_unpack, {"data": data}, (format, length), out, device, stream)
+
+
+def _plan_unpack(data: Any, format: Any, length: Any) -> Plan:
+    element, source, length = _element_of(format), operand_of(data, "data"), check_integer(length, "length")
+    check = _code_checker(source, 8, "a byte")
     *leading, size = _rows_of(source)
     if length < 0 or packed_length(element, length) != size:
         raise ValueError(
             f"length is {length}, but that many {element.name} codes do not pack into data's {size} bytes"
         )
-    with Site([source], device, stream) as site:
-        result = site.result((*leading, length), _BYTES, out)
-        if site.on_gpu:
-            kernels("quant.generic.packing").unpack(
-                site.queue, _bytes_on_gpu(site, source), element, result.view
-            )
-        else:
-            cpu_packing.unpack(site.fetch(source.view), element, result.view)
-        return result.deliver()
+    shape = (*leading, length)
+    return Plan([(shape, _BYTES)], lambda backend, data, out: backend.unpack(check(data), element, out))
 
 
 def _element_of(format: Any) -> ElementFormat:
@@ -168,21 +167,20 @@ def _rows_of(operand: Operand) -> tuple[int, ...]:
     return operand.view.shape
 
 
-def _check_codes(codes: Operand, bits: int, holder: str) -> None:
-    view = codes.view
-    if not isinstance(view, np.ndarray):
-        if view.dtype != _BYTES:
-            raise TypeError(f"{codes.name} has dtype {view.dtype}, but on a GPU it must be uint8")
-    elif view.size and (view.dtype != _BYTES or bits < 8):  # an empty list has a float dtype
-        if view.dtype.kind not in "iu":
-            raise TypeError(f"{codes.name} has dtype {view.dtype}, but it must hold integers, normally uint8")
-        for extreme in (view.max(), view.min() if view.dtype.kind == "i" else 0):
+def _code_checker(codes: Operand, bits: int, holder: str) -> Callable[[Any], View]:
+    """Check the dtype of codes, and return the function that checks their values if they are on the host."""
+    name, dtype, is_on_host = codes.name, codes.view.dtype, codes.device is None
+    if not is_on_host and dtype != _BYTES:
+        raise TypeError(f"{name} has dtype {dtype}, but on a GPU it must be uint8")
+    # An empty list has a float dtype.
+    may_be_wrong = is_on_host and codes.view.size and (dtype != _BYTES or bits < 8)
+    if may_be_wrong and dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {dtype}, but it must hold integers, normally uint8")
+
+    def checked(view: Any) -> View:
+        for extreme in (view.max(), view.min() if dtype.kind == "i" else 0) if may_be_wrong else ():
             if not 0 <= int(extreme) < 1 << bits:
-                raise ValueError(
-                    f"{codes.name} holds {extreme}, but {holder} has codes 0 to {(1 << bits) - 1}"
-                )
+                raise ValueError(f"{name} holds {extreme}, but {holder} has codes 0 to {(1 << bits) - 1}")
+        return view
 
-
-def _bytes_on_gpu(site: Site, codes: Operand) -> Any:
-    view = codes.view
-    return site.fetch(view.astype(_BYTES, copy=False) if isinstance(view, np.ndarray) else view)
+    return checked

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from numbafp4.runtime.site import Operand
+from numbafp4.ops.checks import operand_of
+from numbafp4.runtime.context import Operand
 
 
 def check_groups(counts: Any, offsets: Any, experts: int) -> Operand:
     """Whichever of the two was given, checked as far as can be without reading it."""
     if (counts is None) == (offsets is None):
         raise TypeError("give exactly one of counts (rows per expert) and offsets (their prefix sum)")
-    groups = Operand(offsets, "offsets") if counts is None else Operand(counts, "counts")
+    groups = operand_of(offsets, "offsets") if counts is None else operand_of(counts, "counts")
     length, view = experts + (counts is None), groups.view
     if view.shape != (length,):
         raise ValueError(f"{groups.name} has shape {view.shape}, but w's {experts} experts need ({length},)")

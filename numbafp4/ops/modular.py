@@ -1,18 +1,15 @@
 """Exact modular products."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from numbafp4.compat import SIMULATED
-from numbafp4.cpu import modular as cpu
-from numbafp4.ops.backends import kernels
-from numbafp4.ops.checks import check_modulus, integers, residue_dtype
+from numbafp4.calls.plan import Plan
+from numbafp4.calls.run import run
+from numbafp4.ops.checks import check_modulus, integer_operand, integers, residue_dtype
 from numbafp4.ops.placement import GPU_MULTIPLIES
-from numbafp4.runtime.site import Site, on_two_devices
-from numbafp4.runtime.views import DeviceArray, is_contiguous
+from numbafp4.runtime.context import on_two_devices
 from numbafp4.schemes import METHODS, Shape
 
 # Host operands go to a GPU when each entry is used enough to repay its copy.
@@ -49,27 +46,28 @@ def modmatmul(
         Residues from 0 to `modulus - 1`, where `a` was and as the same kind of array.
     """
     modulus = check_modulus(modulus)
+    arrays = {"a": _reduced(a, "a", modulus), "b": _reduced(b, "b", modulus)}
+    return run(_plan_modmatmul, arrays, (modulus, method, dtype, device), out, device, stream)
+
+
+def _reduced(array: Any, name: str, modulus: int) -> Any:
+    """Return the array with any of Python's integers reduced, since a plan cannot depend on their values."""
+    is_python = isinstance(array, list | tuple | int) or getattr(array, "dtype", None) is np.dtype(object)
+    return integers(array, name, modulus).view if is_python else array
+
+
+def _plan_modmatmul(a: Any, b: Any, modulus: int, method: Any, dtype: Any, device: Any) -> Plan:
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
-    left, right, dtype = integers(a, "a", modulus), integers(b, "b", modulus), residue_dtype(dtype, modulus)
+    left, right, dtype = integer_operand(a, "a"), integer_operand(b, "b"), residue_dtype(dtype, modulus)
     stack, shape, result_shape = _shapes(left.view.shape, right.view.shape)
     if device is None and left.device is not None and right.device is None:
         raise on_two_devices(left, right)
-    is_large = min(shape) >= _GPU_SIDE and math.prod(shape) >= GPU_MULTIPLIES and not SIMULATED
-    with Site([left, right], device, stream, worth_a_gpu=is_large) as site:
-        result = site.result(result_shape, dtype, out)
-        if not math.prod((*stack, *shape)):
-            site.queue.fill(result.view, 0) if site.on_gpu else result.view.fill(0)
-        elif site.on_gpu:
-            backend = kernels("modular.product")
-            views = [backend.readable(site.queue, site.fetch(operand.view)) for operand in (left, right)]
-            backend.multiply(
-                site.queue, *_products(views[0], views[1], result.view, stack, shape), modulus, method
-            )
-        else:
-            views = [site.fetch(operand.view) for operand in (left, right)]
-            cpu.multiply(*_products(views[0], views[1], result.view, stack, shape), modulus, method)
-        return result.deliver()
+    return Plan(
+        [(result_shape, dtype)],
+        lambda backend, a, b, out: backend.multiply_modular(a, b, stack, shape, modulus, method, out),
+        worth_a_gpu=min(shape) >= _GPU_SIDE and math.prod(shape) >= GPU_MULTIPLIES,
+    )
 
 
 def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], Shape, tuple[int, ...]]:
@@ -85,24 +83,3 @@ def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], Sh
     except ValueError:
         raise ValueError(f"{shapes}, but their leading axes must broadcast") from None
     return stack, Shape(math.prod(rows), math.prod(columns), a[-1]), (*stack, *rows, *columns)
-
-
-def _products(
-    a: Any, b: Any, out: Any, stack: tuple[int, ...], shape: Shape
-) -> tuple[Iterator[tuple], Shape]:
-    """Each product's three matrices, and their shape. A stack with one `b` becomes one product if it can."""
-    a, b = a[None, :] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    if b.ndim == 2 and is_contiguous(a):
-        stack, shape = (), shape._replace(m=a.size // shape.k)
-        a = _reshaped(a, (shape.m, shape.k))
-    out = _reshaped(out, (*stack, shape.m, shape.n))
-
-    def matrix(array: Any, index: tuple[int, ...]) -> Any:
-        own = index[len(index) + 2 - array.ndim :]
-        return array[tuple(i % size for i, size in zip(own, array.shape, strict=False))]
-
-    return (tuple(matrix(array, index) for array in (a, b, out)) for index in np.ndindex(stack)), shape
-
-
-def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:
-    return array.reinterpret(shape) if isinstance(array, DeviceArray) else array.reshape(shape)

@@ -1,19 +1,20 @@
 """A whole mixture-of-experts layer."""
 
-import math
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from numbafp4.arithmetic.activations import ACTIVATIONS
-from numbafp4.cpu import moe as cpu_moe
-from numbafp4.ops.backends import kernels
+from numbafp4.backend import AnyBackend
+from numbafp4.calls.plan import Plan
+from numbafp4.calls.run import run
+from numbafp4.operands import Weights
 from numbafp4.ops.checks import numbers
-from numbafp4.ops.placement import product_dtypes, product_site
+from numbafp4.ops.placement import check_placement, product_dtypes
 from numbafp4.ops.weights import Projection
 from numbafp4.quantized import PreparedWeights, QuantizedArray
-from numbafp4.runtime.site import Operand
+from numbafp4.runtime.context import Operand
 
 
 def moe(
@@ -56,6 +57,21 @@ def moe(
     Returns:
         `[..., N]`, where `x` was and as the same kind of array.
     """
+    arrays = {
+        "x": x,
+        "gate_up": gate_up,
+        "gate_up_bias": gate_up_bias,
+        "down": down,
+        "down_bias": down_bias,
+        "expert_ids": expert_ids,
+        "expert_weights": expert_weights,
+    }
+    return run(_plan_moe, arrays, (activation, dtype, compute_dtype, device), out, device, stream)
+
+
+def _plan_moe(*arguments: Any) -> Plan:
+    x, gate_up, gate_up_bias, down, down_bias, expert_ids, expert_weights = arguments[:-4]
+    activation, dtype, compute_dtype, device = arguments[-4:]
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
     tokens, ids, shares = (
@@ -67,22 +83,17 @@ def moe(
     second = Projection(down, "down", down_bias, "down_bias")
     _check_shapes(tokens, first, second, ids, shares)
     dtype, compute_dtype = product_dtypes(tokens, dtype, compute_dtype)
+    up_blocking, down_blocking = first.blocking, second.blocking
 
-    with product_site([tokens], [first, second], [ids, shares], ids.view.size, device, stream) as site:
-        result = site.result((*tokens.view.shape[:-1], second.shape[1]), dtype, out)
-        if ids.device is None or not site.on_gpu:
-            _check_ids(site.on_host(ids.view), first.shape[0])
-        layers = (first.at(site), second.at(site))
-        arrays = [site.fetch(operand.view) for operand in (tokens, ids, shares)]
-        if site.on_gpu:
-            kernels("moe").run_layer(site.queue, *arrays, *layers, activation, result.view, compute_dtype)
-        else:
-            count = math.prod(tokens.view.shape[:-1])
-            flat_x, flat_ids, flat_shares, flat_out = (
-                a.reshape(count, a.shape[-1]) for a in (*arrays, result.view)
-            )
-            cpu_moe.run_layer(flat_x, flat_ids, flat_shares, *layers, activation, flat_out, compute_dtype)
-        return result.deliver()
+    def work(backend: AnyBackend, *arrays: Any) -> None:
+        x, gate_up, gate_up_bias, down, down_bias, ids, shares, out = arrays
+        if isinstance(ids, np.ndarray):
+            _check_ids(ids, up_blocking.shape[0])
+        layers = Weights(up_blocking, gate_up, gate_up_bias), Weights(down_blocking, down, down_bias)
+        backend.run_experts(x, ids, shares, layers, activation, compute_dtype, out)
+
+    is_large = check_placement(tokens, [first, second], [ids, shares], ids.view.size, device)
+    return Plan([((*tokens.view.shape[:-1], second.shape[1]), dtype)], work, worth_a_gpu=is_large)
 
 
 def _check_shapes(x: Operand, first: Projection, second: Projection, ids: Operand, shares: Operand) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
-from numbafp4.compat import SIMULATED
 from numbafp4.ops.checks import float_dtype
-from numbafp4.ops.weights import SIZE_LIMIT, Projection
-from numbafp4.runtime.site import Operand, Site, on_two_devices
+from numbafp4.ops.weights import SIZE_LIMIT, Projection, check_not_for_cpu
+from numbafp4.runtime.context import Operand, on_two_devices
+from numbafp4.runtime.devices import parse_device
 
 # Host operands go to a GPU from this size, where it saves milliseconds although their copies count.
 GPU_MULTIPLIES = 1 << 26
@@ -22,21 +22,22 @@ def product_dtypes(x: Operand, dtype: Any, compute_dtype: Any) -> tuple[np.dtype
     return dtype, float_dtype(compute_dtype, "compute_dtype", (BFLOAT16, FLOAT32))
 
 
-def product_site(
-    x: list[Operand], layers: list[Projection], routing: list[Operand], rows: int, device: Any, stream: Any
-) -> Site:
-    """`routing` is small, so it may stay on the host when `x` is on a GPU."""
+def check_placement(
+    home: Operand, layers: list[Projection], routing: list[Operand], rows: int, device: Any
+) -> bool:
+    """Return whether the product is worth a GPU. `routing` is small, so it may stay on the host."""
     if rows > SIZE_LIMIT:
         raise ValueError(f"the product has {rows} rows, but at most {SIZE_LIMIT} are allowed")
-    home, weights = x[0], [operand for layer in layers for operand in layer.operands]
-    if device is None and home.device is not None:
-        for operand in weights:  # copying weights in every call would be slow without a sign of why
-            if operand.device is None:
+    for layer in layers:
+        held_by = layer.operands[0].device
+        if layer.is_prepared and held_by is not None and device is not None:
+            check_not_for_cpu(layer.name, held_by, parse_device(device, nearby=held_by))
+        for operand in layer.operands:  # copying weights in every call would be slow without a sign of why
+            if device is None and home.device is not None and operand.device is None:
                 raise on_two_devices(home, operand)
     for operand in routing:
         if operand.device not in (None, home.device):
             raise on_two_devices(home, operand)
     experts, n, k = layers[0].blocking.shape
     # Every expert would be copied, while the CPU reads only those with rows.
-    is_large = rows >= experts and rows * n * k >= GPU_MULTIPLIES and not SIMULATED
-    return Site([*x, *weights, *routing], device, stream, worth_a_gpu=is_large)
+    return rows >= experts and rows * n * k >= GPU_MULTIPLIES

@@ -6,16 +6,17 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from numbafp4.cpu import gemm
-from numbafp4.operands import Packed
-from numbafp4.ops.backends import kernels
+from numbafp4.backend import AnyBackend
+from numbafp4.calls.plan import Plan
+from numbafp4.calls.run import run
+from numbafp4.operands import Weights
 from numbafp4.ops.checks import numbers
 from numbafp4.ops.groups import check_groups, host_offsets
-from numbafp4.ops.placement import product_dtypes, product_site
+from numbafp4.ops.placement import check_placement, product_dtypes
 from numbafp4.ops.weights import Projection
 from numbafp4.quantized import PreparedWeights, QuantizedArray
-from numbafp4.runtime.replay import Call
-from numbafp4.runtime.site import Operand
+from numbafp4.runtime.context import Operand
+from numbafp4.runtime.views import View
 
 
 def linear(
@@ -49,13 +50,22 @@ def linear(
     Returns:
         `[..., N]`, where `x` was and as the same kind of array.
     """
-    call = _call(w, (x, bias), out, dtype, compute_dtype, device)
-    if (result := call.repeat(stream)) is not None:
-        return result
+    arrays = {"x": x, "w": w, "bias": bias}
+    return run(_plan_linear, arrays, (dtype, compute_dtype, device), out, device, stream)
+
+
+def _plan_linear(x: Any, w: Any, bias: Any, dtype: Any, compute_dtype: Any, device: Any) -> Plan:
     layer = Projection(w, "w", bias)
     if len(w.shape) != 2:
         raise ValueError(f"w has shape {w.shape}, but linear takes [N, K]; grouped_gemm takes [E, N, K]")
-    return _multiply(call, x, layer, None, dtype, compute_dtype, out, device, stream)
+    (home, shape), blocking = _check_activations(x, layer, is_grouped=False), layer.blocking
+    dtype, compute_dtype = product_dtypes(home, dtype, compute_dtype)
+
+    def work(backend: AnyBackend, x: Any, w: Any, bias: Any, out: View) -> None:
+        backend.multiply(x, Weights(blocking, w, bias), None, compute_dtype, out)
+
+    is_large = check_placement(home, [layer], [], math.prod(shape[:-1]), device)
+    return Plan([((*shape[:-1], w.shape[0]), dtype)], work, worth_a_gpu=is_large)
 
 
 def grouped_gemm(
@@ -85,35 +95,40 @@ def grouped_gemm(
     Counts and offsets on a GPU cannot be checked without waiting for it. They are clamped to the rows
     that exist, so wrong ones never reach outside the arrays, and rows past the last are left unwritten.
     """
-    call = _call(w, (x, bias, counts, offsets), out, dtype, compute_dtype, device)
-    if (result := call.repeat(stream)) is not None:
-        return result
+    arrays = {"x": x, "w": w, "bias": bias, "counts": counts, "offsets": offsets}
+    return run(_plan_grouped_gemm, arrays, (dtype, compute_dtype, device), out, device, stream)
+
+
+def _plan_grouped_gemm(
+    x: Any, w: Any, bias: Any, counts: Any, offsets: Any, dtype: Any, compute_dtype: Any, device: Any
+) -> Plan:
     layer = Projection(w, "w", bias)
     if len(w.shape) != 3:
         raise ValueError(f"w has shape {w.shape}, but grouped_gemm takes [E, N, K]; linear takes [N, K]")
-    groups = check_groups(counts, offsets, w.shape[0])
-    return _multiply(call, x, layer, groups, dtype, compute_dtype, out, device, stream)
+    routing = check_groups(counts, offsets, w.shape[0])
+    home, (rows, _) = _check_activations(x, layer, is_grouped=True)
+    (dtype, compute_dtype), blocking = product_dtypes(home, dtype, compute_dtype), layer.blocking
+
+    def work(backend: AnyBackend, x: Any, w: Any, bias: Any, counts: Any, offsets: Any, out: View) -> None:
+        groups, name = (offsets, "offsets") if counts is None else (counts, "counts")
+        groups = host_offsets(groups, name, rows) if isinstance(groups, np.ndarray) else groups
+        backend.multiply(x, Weights(blocking, w, bias), groups, compute_dtype, out)
+
+    is_large = check_placement(home, [layer], [routing], rows, device)
+    return Plan([((rows, w.shape[1]), dtype)], work, worth_a_gpu=is_large)
 
 
-def _call(w: Any, inputs: tuple[Any, ...], out: Any, *options: Any) -> Call:
-    if isinstance(w, PreparedWeights):
-        return Call(
-            inputs, out, w._buffer, (w.format.name, w.shape, w._blocking.block, w._blocking.hadamard, options)
-        )
-    return Call(inputs, out, None, ())
-
-
-def _check_activations(x: Any, layer: Projection, is_grouped: bool) -> tuple[list[Operand], tuple[int, ...]]:
-    """Their arrays, and their shape."""
+def _check_activations(x: Any, layer: Projection, is_grouped: bool) -> tuple[Operand, tuple[int, ...]]:
+    """Return their first array, and their shape."""
     if isinstance(x, QuantizedArray):
-        operands, shape = x._operands("x"), x.shape
+        home, shape = x._operands("x")[0], x.shape
         if x.axis != x.ndim - 1:
             raise ValueError(f"x is blocked along axis {x.axis}, but it must be blocked along K, the last")
         if x.hadamard != layer.blocking.hadamard:
             raise ValueError(f"x has hadamard={x.hadamard}, but w has hadamard={layer.blocking.hadamard}")
     else:
-        operands = [numbers(x, "x")]
-        shape = operands[0].view.shape
+        home = numbers(x, "x")
+        shape = home.view.shape
     k = layer.shape[-1]
     if is_grouped and len(shape) != 2:
         raise ValueError(f"x has shape {shape}, but it must be [rows, {k}]")
@@ -121,41 +136,4 @@ def _check_activations(x: Any, layer: Projection, is_grouped: bool) -> tuple[lis
         raise ValueError(f"x is a scalar, but it must be [..., {k}]")
     if shape[-1] != k:
         raise ValueError(f"x has shape {shape}, but w has shape {layer.shape}: their last sizes must agree")
-    return operands, shape
-
-
-def _multiply(
-    call: Call,
-    x: Any,
-    layer: Projection,
-    groups: Operand | None,
-    dtype: Any,
-    compute_dtype: Any,
-    out: Any,
-    device: Any,
-    stream: Any,
-) -> Any:
-    parts, shape = _check_activations(x, layer, groups is not None)
-    rows, n = math.prod(shape[:-1]), layer.shape[-2]
-    dtype, compute_dtype = product_dtypes(parts[0], dtype, compute_dtype)
-    with product_site(parts, [layer], [groups] if groups else [], rows, device, stream) as site:
-        result, weights = site.result((*shape[:-1], n), dtype, out), layer.at(site)
-        rows_of: Any = groups and groups.view
-        if groups and (groups.device is None or not site.on_gpu):
-            rows_of = host_offsets(site.on_host(groups.view), groups.name, rows)
-        if site.on_gpu and len(parts) == 1 and parts[0].device is None:
-            kernels("gemm.dispatch").multiply_from_host(
-                site.queue, parts[0].view, weights, rows_of, result.view, compute_dtype
-            )
-            return result.deliver()
-        views = [site.fetch(part.view) for part in parts]
-        activations = Packed(x._blocking, *views) if isinstance(x, QuantizedArray) else views[0]
-        if site.on_gpu:
-            kernels("gemm.dispatch").multiply(
-                site.queue, activations, weights, rows_of, result.view, compute_dtype
-            )
-            call.remember(site.queue.only_launch(), site.operands, result.view)
-        else:
-            offsets = np.array([0, rows]) if rows_of is None else rows_of
-            gemm.multiply_grouped(activations, weights, offsets, result.view.reshape(rows, n), compute_dtype)
-        return result.deliver()
+    return home, shape

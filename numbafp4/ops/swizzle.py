@@ -6,8 +6,10 @@ import numpy as np
 
 from numbafp4.arithmetic.swizzles import LAYOUTS, Layout
 from numbafp4.blocking import check_integer
-from numbafp4.ops.backends import kernels
-from numbafp4.runtime.site import Operand, Site
+from numbafp4.calls.plan import Plan
+from numbafp4.calls.run import run
+from numbafp4.ops.checks import operand_of
+from numbafp4.runtime.context import Operand
 
 
 def swizzle_scales(
@@ -21,20 +23,26 @@ def swizzle_scales(
 
     `out`, `device` and `stream` are as for `encode`.
     """
+    return run(_plan_swizzle, {"scales": scales}, (layout,), out, device, stream)
+
+
+def _plan_swizzle(scales: Any, layout: Any) -> Plan:
     source, order = _one_byte_items(scales, "scales"), _layout(layout)
     if source.view.ndim < 2:
         raise ValueError(f"scales has shape {source.view.shape}, but it must be [..., rows, columns]")
     *leading, rows, columns = source.view.shape
-    with Site([source], device, stream) as site:
-        result = site.result((*leading, *order.shape(rows, columns)), source.view.dtype, out)
-        _rearrange(site, site.fetch(source.view), result.view, order, to_swizzled=True)
-        return result.deliver()
+    result = (*leading, *order.shape(rows, columns)), source.view.dtype
+    return Plan([result], lambda backend, scales, out: backend.swizzle(scales, order, out))
 
 
 def unswizzle_scales(
     data: Any, layout: str, shape: Any, *, out: Any = None, device: Any = None, stream: Any = None
 ) -> Any:
     """The inverse of `swizzle_scales`, given the `shape` of the scales."""
+    return run(_plan_unswizzle, {"data": data}, (layout, shape), out, device, stream)
+
+
+def _plan_unswizzle(data: Any, layout: Any, shape: Any) -> Plan:
     source, order = _one_byte_items(data, "data"), _layout(layout)
     sizes = tuple(
         check_integer(size, "each size in shape") for size in (shape if np.iterable(shape) else [shape])
@@ -45,10 +53,7 @@ def unswizzle_scales(
         raise ValueError(
             f"data has shape {source.view.shape}, but {layout!r} scales of shape {sizes} have {expected}"
         )
-    with Site([source], device, stream) as site:
-        result = site.result(sizes, source.view.dtype, out)
-        _rearrange(site, result.view, site.fetch(source.view), order, to_swizzled=False)
-        return result.deliver()
+    return Plan([(sizes, source.view.dtype)], lambda backend, data, out: backend.unswizzle(data, order, out))
 
 
 def _layout(name: Any) -> Layout:
@@ -58,23 +63,9 @@ def _layout(name: Any) -> Layout:
 
 
 def _one_byte_items(array: Any, name: str) -> Operand:
-    operand = Operand(array, name)
+    operand = operand_of(array, name)
     if operand.view.dtype.name not in ("uint8", "float8_e8m0fnu", "float8_e4m3fn"):
         raise TypeError(
             f"{name} has dtype {operand.view.dtype}, but it must hold one-byte scales, such as uint8"
         )
     return operand
-
-
-def _rearrange(site: Site, plain: Any, swizzled: Any, layout: Layout, to_swizzled: bool) -> None:
-    if site.on_gpu:
-        kernels("quant.generic.swizzle").rearrange(site.queue, plain, swizzled, layout, to_swizzled)
-    elif plain.size:
-        *leading, rows, columns = plain.shape
-        flat = swizzled.view(np.uint8).reshape(*leading, -1)
-        positions = layout.position(np.arange(rows)[:, None], np.arange(columns), rows, columns)
-        if to_swizzled:
-            flat[...] = 0
-            flat[..., positions] = plain.view(np.uint8)
-        else:
-            plain.view(np.uint8)[...] = flat[..., positions]

@@ -94,6 +94,11 @@ def current_gpu() -> int:
     return driver.current_device() or 0
 
 
+def usable_gpu() -> int | None:
+    """Return the GPU that large products of host arrays go to, if there is one."""
+    return current_gpu() if gpu_count() and not compat.SIMULATED else None
+
+
 def parse_device(device: Any, nearby: int | None = None) -> int | None:
     """A GPU's ordinal, or None for the CPU. Plain "cuda" is the GPU `nearby`, or else the current one."""
     allowed = "device must be 'cpu', 'cuda' or 'cuda:N'"

@@ -1,17 +1,22 @@
 """The CUDA driver: devices, memory, modules and launches. No other module calls it."""
 
+import array
 import contextlib
 import ctypes
 import functools
 import struct
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from numbafp4.runtime.kernel import TENSOR_MAP_BYTES, Kernel, Pointer, TensorMap
 from numbafp4.runtime.queue import out_of_memory
+from numbafp4.runtime.recording import Symbol
+from numbafp4.runtime.views import DeviceArray
+
+# `step(stream, values)` queues a launch or a fill, with values for its symbols.
+Step = Callable[[int, list[int]], None]
 
 # This handle means another stream in each thread.
 PER_THREAD_STREAM = 2
@@ -175,50 +180,83 @@ def is_capturing(stream: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_map(pointer: int, rows: int, columns: int, pitch: int, box_rows: int) -> bytes:
+def _tensor_map(pointer: int, matrix: tuple[int, int, int, int]) -> bytes:
     """Describe a matrix of 16-bit items, `pitch` bytes a row, copied in swizzled boxes 64 items wide."""
-    u32, u64 = cu.cuuint32_t, cu.cuuint64_t
+    (rows, columns, pitch, box_rows), u32, u64 = matrix, cu.cuuint32_t, cu.cuuint64_t
     sizes = ([u64(columns), u64(rows)], [u64(pitch)], [u32(64), u32(box_rows)], [u32(1), u32(1)])
     encoded = _call(cu.cuTensorMapEncodeTiled(_TENSOR_ITEMS, 2, pointer, *sizes, *_TENSOR_LAYOUT))
     return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
 
-def load_function(cubin: bytes, entry: str, shared_bytes: int) -> Any:
-    function = _call(cu.cuModuleGetFunction(_call(cu.cuModuleLoadData(cubin)), entry.encode()))
-    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _call(cu.cuFuncSetAttribute(function, limit, shared_bytes))
-    return function
+def prebuilt_fill(address: Any, byte: int, size: int) -> Step:
+    index, offset = address.index, address.offset
+
+    def step(stream: int, values: list[int]) -> None:
+        _call(cu.cuMemsetD8Async(values[index] + offset, byte, size, stream))
+
+    return step
 
 
-class Launcher(threading.local):
-    """A loaded kernel with a prebuilt argument buffer for each thread that launches it."""
+class Function:
+    """A loaded kernel, and how its arguments are laid out."""
 
-    def __init__(self, function: Any, kernel: Kernel) -> None:
-        self.function, wanted = function, kernel.launch_config
+    def __init__(self, cubin: bytes, entry: str, kernel: Kernel) -> None:
+        self._handle = _call(cu.cuModuleGetFunction(_call(cu.cuModuleLoadData(cubin)), entry.encode()))
+        self._wanted = kernel.launch_config
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call(cu.cuFuncSetAttribute(self._handle, limit, self._wanted.shared_bytes))
         parameters = (TensorMap,) * getattr(kernel, "takes_tensor_map", False) + kernel.parameters
-        self.tensor_maps = [index for index, parameter in enumerate(parameters) if parameter is TensorMap]
-        slots = [_struct_slot(parameter) for parameter in parameters]
-        self.layout = struct.Struct("=" + "".join(slots))
-        self.buffer = ctypes.create_string_buffer(self.layout.size)
-        starts = [struct.calcsize("=" + "".join(slots[:i])) for i in range(len(slots))]
-        self.slots = (ctypes.c_void_p * len(slots))(*[ctypes.addressof(self.buffer) + s for s in starts])
+        self._slots = [_struct_slot(parameter) for parameter in parameters]
+        self._layout = struct.Struct("=" + "".join(self._slots))
+        self._starts = [struct.calcsize("=" + "".join(self._slots[:i])) for i in range(len(parameters))]
 
-        self.config = config = cu.CUlaunchConfig()
+    def _config(self, blocks: int) -> Any:
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = blocks, self._wanted.threads
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = wanted.threads, wanted.shared_bytes
-        if wanted.uses_pdl:
+        config.sharedMemBytes = self._wanted.shared_bytes
+        if self._wanted.uses_pdl:
             overlap = cu.CUlaunchAttribute()
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
+        return config
 
-    def launch(self, blocks: int, stream: int, arguments: list[Any]) -> None:
-        for index in self.tensor_maps:
-            arguments[index] = _tensor_map(*arguments[index])
-        config = self.config
-        config.gridDimX, config.hStream = blocks, stream
-        self.layout.pack_into(self.buffer, 0, *arguments)
-        _call(cu.cuLaunchKernelEx(config, self.function, ctypes.addressof(self.slots), 0))
+    def prebuilt_launch(self, blocks: int, arguments: tuple[Any, ...]) -> Step:
+        """Pack the arguments now, but for the symbols among them. One thread at a time may use the step."""
+        packed, holes, maps = [], [], []
+        for argument, slot, start in zip(arguments, self._slots, self._starts, strict=True):
+            value = argument.array if type(argument) is TensorMap else argument
+            value = value.pointer if type(value) is DeviceArray else 0 if value is None else value
+            if type(argument) is TensorMap and isinstance(value, Symbol):
+                maps.append((slice(start, start + TENSOR_MAP_BYTES), value.index, value.offset, argument[1:]))
+                value = b""
+            elif type(argument) is TensorMap:
+                value = _tensor_map(value, argument[1:])
+            elif isinstance(value, Symbol):
+                if slot not in ("q", "Q"):
+                    raise TypeError("an address or a seed needs a parameter of 64 bits")
+                holes.append((start // 8, value.index, value.offset))
+                value = 0
+            packed.append(value)
+        buffer = bytearray(self._layout.pack(*packed))
+        # The view also keeps the buffer from moving.
+        words, first = memoryview(buffer).cast("q"), ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        pointers = array.array("Q", [first + start for start in self._starts])
+        config, handle, last_stream = self._config(blocks), self._handle, 0
+
+        def step(stream: int, values: list[int]) -> None:
+            nonlocal last_stream
+            for word, index, offset in holes:
+                words[word] = values[index] + offset
+            for place, index, offset, matrix in maps:
+                buffer[place] = _tensor_map(values[index] + offset, matrix)
+            if stream != last_stream:
+                config.hStream = last_stream = stream
+            if (status := cu.cuLaunchKernelEx(config, handle, pointers.buffer_info()[0], 0))[0]:
+                _call(status)
+
+        return step
 
 
 def _struct_slot(parameter: Any) -> str:

@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from numbafp4.device.ptx.architectures import architecture_of
 from numbafp4.runtime import driver, staging, toolchain
-from numbafp4.runtime.kernel import TensorMap, flattened
-from numbafp4.runtime.queue import GPU, Launch, Queue
+from numbafp4.runtime.kernel import flattened
+from numbafp4.runtime.queue import GPU, Queue
+from numbafp4.runtime.recording import Fill, Launch
 from numbafp4.runtime.views import DeviceArray
 
 _loading = threading.Lock()
@@ -26,22 +27,20 @@ def open_gpu(ordinal: int) -> tuple[GPU, driver.Context]:
 
 
 @functools.cache
-def _launcher(gpu: GPU, kernel: Any) -> driver.Launcher:
+def _function(gpu: GPU, kernel: Any) -> driver.Function:
     with _loading:  # threads that need a kernel at the same moment compile it once
         return _load(gpu, kernel)
 
 
 @functools.cache
-def _load(gpu: GPU, kernel: Any) -> driver.Launcher:
-    cubin = toolchain.build(kernel, gpu.architecture)
-    function = driver.load_function(cubin, toolchain.ENTRY, kernel.launch_config.shared_bytes)
-    return driver.Launcher(function, kernel)
+def _load(gpu: GPU, kernel: Any) -> driver.Function:
+    return driver.Function(toolchain.build(kernel, gpu.architecture), toolchain.ENTRY, kernel)
 
 
-def _raw(argument: Any) -> Any:
-    if type(argument) is TensorMap:
-        return (argument.array.pointer, *argument[1:])
-    return argument.pointer if type(argument) is DeviceArray else 0 if argument is None else argument
+def _prebuilt(gpu: GPU, step: Launch | Fill) -> driver.Step:
+    if isinstance(step, Fill):
+        return driver.prebuilt_fill(step.array.pointer, step.byte, step.array.nbytes)
+    return _function(gpu, step.kernel).prebuilt_launch(step.blocks, flattened(step.arguments))
 
 
 class HardwareQueue(Queue):
@@ -49,7 +48,6 @@ class HardwareQueue(Queue):
         self.gpu, self._context = open_gpu(ordinal)
         self.stream = stream
         self._temporaries: list[int] = []
-        self._steps: list[tuple | None] = []  # None is anything but a launch
         self._displaced = self._context.enter()
 
     def close(self) -> None:
@@ -62,9 +60,7 @@ class HardwareQueue(Queue):
 
     def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
         if blocks:
-            launcher, arguments = _launcher(self.gpu, kernel), flattened(arguments)
-            launcher.launch(blocks, self.stream, [_raw(argument) for argument in arguments])
-            self._steps.append((launcher, blocks, arguments))
+            _prebuilt(self.gpu, Launch(kernel, blocks, arguments))(self.stream, [])
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[Queue]:
@@ -75,20 +71,26 @@ class HardwareQueue(Queue):
         ):
             yield other
 
-    def only_launch(self) -> Launch | None:
-        if len(self._steps) != 1 or self._steps[0] is None or self._temporaries:
-            return None
-        context, (launcher, blocks, arguments) = self._context, self._steps[0]
+    def program(self, steps: Sequence[Any]) -> Callable[[int, list[Any]], None]:
+        gpu, context = self.gpu, self._context
+        # A launch writes into its argument buffer, so threads that run at the same time each take a copy.
+        idle = [[_prebuilt(gpu, step) for step in steps]]
 
-        def repeat(stream: int, values: list[Any]) -> None:
+        def run(stream: int, values: list[Any]) -> None:
             displaced = context.enter()
             try:
-                launcher.launch(blocks, stream, values)
+                try:
+                    own = idle.pop()
+                except IndexError:
+                    own = [_prebuilt(gpu, step) for step in steps]
+                for step in own:
+                    step(stream, values)
+                idle.append(own)
             finally:
                 if displaced:
                     context.leave()
 
-        return Launch(self.gpu.ordinal, arguments, repeat)
+        return run
 
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray(0, shape, np.dtype(dtype), self.gpu.ordinal, None)
@@ -99,7 +101,6 @@ class HardwareQueue(Queue):
 
     def fill(self, array: DeviceArray, byte: int) -> None:
         if array.nbytes:
-            self._steps.append(None)
             driver.fill(array.pointer, byte, array.nbytes, self.stream)
 
     def synchronize(self) -> None:
@@ -109,7 +110,6 @@ class HardwareQueue(Queue):
         return driver.is_capturing(self.stream)
 
     def _upload(self, target: int, source: int, size: int) -> None:
-        self._steps.append(None)
         is_pinned = driver.is_pinned(source)
         if size >= staging.LEAST_BYTES and not is_pinned:
             staging.upload(self._context, target, source, size, self.stream)
@@ -119,7 +119,6 @@ class HardwareQueue(Queue):
             self.synchronize()
 
     def _download(self, target: int, source: int, size: int) -> None:
-        self._steps.append(None)
         if size >= staging.LEAST_BYTES and not driver.is_pinned(target):
             staging.download(self._context, target, source, size, self.stream)
         else:

@@ -1,6 +1,7 @@
 """The cache that holds every operation's plans."""
 
 import contextlib
+import os
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -16,10 +17,13 @@ class PlanCache(dict[Hashable, Any]):
 
     used = 0
 
+    def clear(self) -> None:
+        super().clear()
+        self.used = 0
+
     def keep(self, key: Hashable, plan: Any, size: int) -> None:
         if self.used + size > CAPACITY:
             self.clear()
-            self.used = 0
         self[key] = plan
         self.used += size
 
@@ -37,3 +41,7 @@ def overridden(setting: ContextVar[Value], value: Value) -> Iterator[Value]:
     finally:
         current.reset(cache_token)
         setting.reset(setting_token)
+
+
+if hasattr(os, "register_at_fork"):  # A forked child cannot launch what its parent loaded.
+    os.register_at_fork(after_in_child=_shared.clear)

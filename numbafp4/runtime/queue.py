@@ -1,10 +1,11 @@
 """One call's work on one GPU, real or simulated, in stream order."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,15 +23,7 @@ class GPU:
 
 
 def out_of_memory(ordinal: int, size: int) -> MemoryError:
-    return MemoryError(f"cuda:{ordinal} is out of memory: the call needs another {size / 1e6:.0f} MB")
-
-
-class Launch(NamedTuple):
-    """`repeat(stream, arguments)` launches it again, with addresses in place of the arrays."""
-
-    gpu: int
-    arguments: tuple[Any, ...]
-    repeat: Callable[[int, list[Any]], None]
+    return MemoryError(f"cuda:{ordinal} is out of memory: the call needs another {math.ceil(size / 1e6)} MB")
 
 
 class Queue(ABC):
@@ -79,9 +72,14 @@ class Queue(ABC):
         """A queue on the same GPU that may copy and wait, even while this one is being captured."""
         return contextlib.nullcontext(self)
 
-    def only_launch(self) -> Launch | None:
-        """If one launch is all that was queued, and this queue can repeat it."""
-        return None
+    def program(self, steps: Sequence[Any]) -> Callable[[int, list[Any]], None]:
+        """Return `run(stream, values)`, which queues recorded steps with values for their symbols."""
+
+        def run(stream: int, values: list[Any]) -> None:
+            for step in steps:
+                step.replay(self, values)
+
+        return run
 
     def resident(self, view: View) -> DeviceArray:
         """The array on this GPU: itself, or a contiguous temporary copy."""

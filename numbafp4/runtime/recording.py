@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from numbafp4.runtime.kernel import flattened
+from numbafp4.runtime.plan_cache import CAPACITY
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -73,10 +74,16 @@ class Launch(NamedTuple):
     blocks: int
     arguments: tuple[Any, ...]
 
+    def replay(self, queue: Queue, values: list[int]) -> None:
+        queue.launch(self.kernel, self.blocks, *resolved(self.arguments, values))
+
 
 class Fill(NamedTuple):
     array: DeviceArray
     byte: int
+
+    def replay(self, queue: Queue, values: list[int]) -> None:
+        queue.fill(resolved(self.array, values), self.byte)
 
 
 class RecordingQueue(Queue):
@@ -102,6 +109,8 @@ class RecordingQueue(Queue):
         pass
 
     def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+        if len(self.steps) >= CAPACITY:
+            raise TypeError("the call has too many launches to keep")
         if blocks:
             for argument in flattened(arguments):
                 _check_symbolic(getattr(argument, "array", argument))
@@ -136,7 +145,7 @@ def _check_symbolic(argument: Any) -> None:
 
 
 def resolved(argument: Any, values: list[int]) -> Any:
-    """Return a step, or a part of one, with values in place of its symbols."""
+    """Return a launch's argument with values in place of its symbols."""
     if isinstance(argument, Symbol):
         return values[argument.index] + argument.offset
     if isinstance(argument, DeviceArray):

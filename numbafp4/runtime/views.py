@@ -54,6 +54,10 @@ class DeviceArray:
         """Return an array like this one at another address."""
         return DeviceArray(pointer, self.shape, self.dtype, self.device, None, self.strides)
 
+    def view(self, dtype: Any) -> "DeviceArray":
+        """Return the same items as another dtype of their size."""
+        return DeviceArray(self.pointer, self.shape, np.dtype(dtype), self.device, self, self.strides)
+
     def reinterpret(self, shape: tuple[int, ...], dtype: Any = None, offset: int = 0) -> "DeviceArray":
         """A contiguous array over the same memory, `offset` bytes in."""
         dtype = self.dtype if dtype is None else np.dtype(dtype)

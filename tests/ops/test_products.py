@@ -262,7 +262,7 @@ def test_weights_past_two_to_the_31(fast_device):
 def test_only_large_host_products_go_to_a_gpu(monkeypatch, rows, experts, goes):
     """256 rows by 512 x 512 weights are the documented 2**26 multiplies."""
     asked = []
-    monkeypatch.setattr("numbafp4.runtime.site.gpu_count", lambda: asked.append("is there a GPU?"))
+    monkeypatch.setattr("numbafp4.runtime.devices.gpu_count", lambda: asked.append("is there a GPU?"))
     q = nf.QuantizedArray("mxfp4", *(np.zeros((experts, 512, size), np.uint8) for size in (256, 16)))
     nf.grouped_gemm(np.ones((rows, 512), np.float32), q, counts=[rows] + [0] * (experts - 1))
     assert bool(asked) == goes

@@ -78,10 +78,10 @@ def test_threads_that_need_one_kernel_build_it_once():
     gpu, kernel = mock.Mock(), mock.Mock()
     with (
         mock.patch.object(hardware.toolchain, "build", side_effect=lambda *_: time.sleep(0.1)) as build,
-        mock.patch.multiple(hardware.driver, load_function=mock.DEFAULT, Launcher=mock.DEFAULT),
+        mock.patch.object(hardware.driver, "Function"),
         ThreadPoolExecutor(8) as pool,
     ):
-        list(pool.map(lambda _: hardware._launcher(gpu, kernel), range(8)))
+        list(pool.map(lambda _: hardware._function(gpu, kernel), range(8)))
     assert build.call_count == 1
 
 
@@ -134,7 +134,7 @@ def test_ten_thousand_calls_leak_nothing_and_compile_little(fast_device, rng):
             return (
                 resident_megabytes(),
                 queue._context.bytes_in_use(),
-                hardware._launcher.cache_info().currsize,
+                hardware._function.cache_info().currsize,
             )
 
     make_calls(2000)

@@ -186,8 +186,12 @@ def test_aligned_bfloat16_takes_one_launch_and_no_copy(rng, monkeypatch):
     w = nf.prepare(random_weights(rng, (3, 70, 64)), device="cuda")
     x, offsets = tensor(small_integers(rng, (8, 64)), "cuda"), tensor(np.cumsum([0, *COUNTS]), "cuda")
     launches = []
-    monkeypatch.setattr(HardwareQueue, "launch", lambda queue, kernel, *_: launches.append(kernel.name))
-    for name in ("synchronize", "temporary", "_upload", "_download", "fill"):
+
+    def program(queue, steps):
+        return lambda *_: launches.extend(step.kernel.name for step in steps)
+
+    monkeypatch.setattr(HardwareQueue, "program", program)
+    for name in ("launch", "synchronize", "temporary", "_upload", "_download", "fill"):
         monkeypatch.setattr(HardwareQueue, name, None)
     nf.grouped_gemm(x, w, offsets=offsets, bias=x[0, :1].expand(70).contiguous())
     assert [name[:11] for name in launches] == ["hopper gemm"]

@@ -15,7 +15,7 @@ _ADAPTERS = {"torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax"}
 
 def library_of(array: Any) -> Library:
     """Lists, scalars and everything else unknown go to NumPy."""
-    return _library_of_type(type(array))  # type: ignore[arg-type]
+    return library_of_type(type(array))  # type: ignore[arg-type]
 
 
 def numba_library() -> Library:
@@ -23,7 +23,7 @@ def numba_library() -> Library:
 
 
 @functools.cache
-def _library_of_type(kind: type) -> Library:
+def library_of_type(kind: type) -> Library:
     if getattr(kind, "__cuda_ndarray__", False):
         return numba_library()
     for base in kind.__mro__:

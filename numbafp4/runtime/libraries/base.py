@@ -1,12 +1,13 @@
 """What the runtime asks of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.recording import ALIGNMENT
 from numbafp4.runtime.views import View
 
 
@@ -21,8 +22,24 @@ class Library(ABC):
     def view(self, array: Any, name: str) -> View:
         """The array's memory, not copied. `name` is the argument, for errors."""
 
-    def identify(self, array: Any) -> tuple[int, Hashable] | None:
-        """Quickly, a GPU array's address and everything else that `view` and the checks of `out` read."""
+    def identify(self, array: Any, values: list[Any]) -> Hashable:
+        """Return all that a plan may depend on, and add to `values` the view of a host array or an address.
+
+        An array that is not valid may raise, with any message.
+        """
+        view = self.view(array, "")
+        if isinstance(view, np.ndarray):
+            values.append(view)
+            return self, view.shape, view.dtype
+        values.append(view.pointer)
+        return self, view.shape, view.dtype, view.strides, view.device, view.pointer % ALIGNMENT
+
+    def address(self, array: Any) -> int:
+        """Return where a GPU array that `empty` made starts."""
+        return self.view(array, "").pointer  # type: ignore[union-attr]
+
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype, device: int) -> Callable[[], Any] | None:
+        """Return a quick `empty` for the library's current stream, if it has one that needs no queue."""
         return None
 
     def from_numpy(self, array: np.ndarray) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 
 from numbafp4.runtime.libraries.base import Library
 from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.recording import ALIGNMENT
 from numbafp4.runtime.views import DeviceArray
 
 
@@ -27,8 +28,12 @@ class CuPy(Library):
         strides = None if array.flags.c_contiguous else array.strides
         return DeviceArray(array.data.ptr, array.shape, array.dtype, array.device.id, array, strides)
 
-    def identify(self, array: Any) -> tuple[int, tuple]:
-        return array.data.ptr, (array.shape, array.strides, array.dtype, array.data.device_id)
+    def identify(self, array: Any, values: list[Any]) -> tuple:
+        values.append(address := array.data.ptr)
+        return self, array.shape, array.dtype, array.strides, array.data.device_id, address % ALIGNMENT
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, queue: Queue) -> Any:
         with cupy.cuda.Device(queue.gpu.ordinal):

@@ -20,6 +20,14 @@ class NumPy(Library):
         except ValueError as error:
             raise ValueError(f"{name} is not an array: {error}") from None
 
+    def identify(self, array: Any, values: list[Any]) -> tuple:
+        if type(array) is not np.ndarray:
+            if not isinstance(array, np.ndarray | np.generic | list | tuple | int | float):
+                raise TypeError("it may be costly to convert, so that is done once, with the checks")
+            array = self.view(array, "")
+        values.append(array)
+        return array.shape, array.dtype
+
     def from_numpy(self, array: np.ndarray) -> np.ndarray:
         return array
 

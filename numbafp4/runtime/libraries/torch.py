@@ -1,6 +1,7 @@
 """PyTorch tensors."""
 
 import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import ml_dtypes
@@ -9,7 +10,8 @@ import torch
 
 from numbafp4.runtime.libraries.base import Library
 from numbafp4.runtime.queue import Queue
-from numbafp4.runtime.views import DeviceArray, View
+from numbafp4.runtime.recording import ALIGNMENT
+from numbafp4.runtime.views import DeviceArray, View, contiguous_strides
 
 # Two codes to an item, which ml_dtypes has no type for.
 _PACKED_E2M1 = np.dtype([("float4_e2m1fn_x2", np.uint8)])
@@ -19,6 +21,9 @@ _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16
 _raw_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+# This is how Inductor's code allocates. It skips the dispatcher, which is most of what `torch.empty` costs.
+_empty_here = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 @functools.cache
@@ -51,16 +56,24 @@ class PyTorch(Library):
             raise ValueError(f"{name} is on the device {str(array.device)!r}; it must be on 'cpu' or 'cuda'")
         return array.detach().view(_SAME_SIZE[dtype.itemsize]).numpy().view(dtype)
 
-    def identify(self, array: Any) -> tuple[int, tuple] | None:
-        if not array.is_cuda or array.layout is not torch.strided or array.is_neg():
-            return None
-        return array.data_ptr(), (
-            array.shape,
-            array.stride(),
-            array.dtype,
-            array.get_device(),
-            array.requires_grad,
-        )
+    def identify(self, array: Any, values: list[Any]) -> Hashable:
+        if not array.is_cuda or array.is_neg():
+            return super().identify(array, values)
+        values.append(address := array.data_ptr())  # A tensor that is not dense has none, and raises.
+        return array.shape, array.dtype, array.stride(), array.get_device(), address % ALIGNMENT
+
+    address = staticmethod(torch.Tensor.data_ptr)
+
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype, device: int) -> Callable[[], Any]:
+        shape, kind = tuple(map(int, shape)), _torch_dtype(dtype)
+        strides = contiguous_strides(tuple(max(size, 1) for size in shape), 1)
+
+        def empty() -> Any:
+            if _empty_here and _current_device() == device:
+                return _empty_here(shape, strides, kind)
+            return torch.empty(shape, dtype=kind, device=device)
+
+        return empty
 
     def from_numpy(self, array: np.ndarray) -> Any:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_torch_dtype(array.dtype))

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from numbafp4.runtime.devices import current_gpu, gpu_count, open_queue, parse_device, parse_stream
+from numbafp4.runtime.devices import open_queue, parse_device, parse_stream
 from numbafp4.runtime.libraries import NUMPY, Library, library_of, numba_library
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray, View, device_name, is_contiguous, overlap
@@ -22,69 +22,59 @@ class Operand:
         self.device = self.view.device if isinstance(self.view, DeviceArray) else None
 
 
-class Site:
-    """A context manager for one call, whose results go where the first operand is.
+class CallContext:
+    """A context manager for one call. With `device=None` the work runs on the operands' GPU, or the CPU.
 
-    With `device=None` the work runs on the operands' GPU. If all are on the host it runs there,
-    unless it is `worth_a_gpu` and there is one.
+    The results go where the first operand is, unless the call `stays` where the work runs.
     """
 
-    __slots__ = ("_synchronised", "home", "on_gpu", "operands", "queue")
+    # It exists if the work or an operand is on a GPU. The `work_queue` is None if the CPU does the work.
     queue: Queue
 
-    def __init__(self, operands: list[Operand], device: Any, stream: Any, worth_a_gpu: bool = False) -> None:
+    def __init__(self, operands: list[Operand], device: Any, stream: Any, stays: bool = False) -> None:
         self.operands, self.home = operands, operands[0]
-        self._synchronised = False
-        resident = None
-        for operand in operands:
-            if operand.device is not None:
-                resident = resident or operand
-                self._synchronised |= operand.library.is_immutable
-                if operand.device != resident.device:
-                    raise on_two_devices(resident, operand)
-        gpu = resident.device if resident else None
-        if device is not None:
-            chosen = parse_device(device, nearby=gpu)
-            if resident and chosen not in (None, gpu):
-                raise ValueError(f"device is {device!r}, but {resident.name} is on {device_name(gpu)}")
-            self.on_gpu = chosen is not None
-            gpu = chosen if self.on_gpu else gpu
-        else:
-            if gpu is None and worth_a_gpu and gpu_count():
-                gpu = current_gpu()
-            self.on_gpu = gpu is not None
+        residents = [operand for operand in operands if operand.device is not None]
+        for operand in residents:
+            if operand.device != residents[0].device:
+                raise on_two_devices(residents[0], operand)
+        held_by = residents[0].device if residents else None
+        self.gpu = held_by if device is None else parse_device(device, nearby=held_by)
+        if residents and self.gpu not in (None, held_by):
+            raise ValueError(f"device is {device!r}, but {residents[0].name} is on {device_name(held_by)}")
         handle = 0 if stream is None else parse_stream(stream)
-        if gpu is not None:
-            if stream is None and resident:
-                handle = resident.library.current_stream(resident.array, gpu)
+        if stream is None and held_by is not None:
+            handle = residents[0].library.current_stream(residents[0].array, held_by)
+        if (gpu := self.gpu if held_by is None else held_by) is not None:
             self.queue = open_queue(gpu, handle)
+        self.work_queue = None if self.gpu is None else self.queue
+        self.result_device = self.gpu if stays else self.home.device
+        self.library = library_on(self.result_device, self.home.library)
+        # A host caller knows of no stream to wait for, and neither does JAX.
+        self.is_synchronised = self.home.device is None and self.result_device is not None
+        self.is_synchronised |= any(operand.library.is_immutable for operand in residents)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         if hasattr(self, "queue"):
-            try:
-                if self._synchronised:
+            with self.queue:
+                if self.is_synchronised:
                     self.queue.synchronize()
-            finally:
-                self.queue.close()
 
     def fetch(self, view: View) -> Any:
-        """The array where the work runs."""
-        return self.queue.resident(view) if self.on_gpu else self.on_host(view)
+        """Return the array where the work runs."""
+        return self.on_host(view) if self.gpu is None else self.queue.resident(view)
 
     def on_host(self, view: View) -> np.ndarray:
         return self.queue.download(view) if isinstance(view, DeviceArray) else view
 
-    def result(self, shape: tuple[int, ...], dtype: np.dtype, out: Any = None) -> "Result":
-        if out is not None:
-            out = Operand(out, "out")
-            self._check_usable(out, shape, dtype)
-        return Result(self, shape, dtype, out)
-
-    def _check_usable(self, out: Operand, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        array, view = out.array, out.view
+    def checked_out(self, array: Any, shape: tuple[int, ...], dtype: np.dtype) -> Operand | None:
+        """Return the `out=` argument, if there is one and it can hold the result."""
+        if array is None:
+            return None
+        out = Operand(array, "out")
+        view = out.view
         if out.library is NUMPY and not isinstance(array, np.ndarray):
             raise TypeError(f"out must be an array, not a {type(array).__name__}")
         if out.library.is_immutable or self.home.library.is_immutable:
@@ -106,38 +96,40 @@ class Site:
         for operand in self.operands:
             if overlap(view, operand.view):
                 raise ValueError(f"out shares memory with {operand.name}")
+        return out
 
 
 class Result:
     """One output of a call: compute into the contiguous `view`, then `deliver()`."""
 
-    __slots__ = ("_array", "_final", "_out", "_site", "view")
-
-    def __init__(self, site: Site, shape: tuple[int, ...], dtype: np.dtype, out: Operand | None) -> None:
-        self._site, self._out = site, out
-        home = site.home
+    def __init__(
+        self, context: CallContext, shape: tuple[int, ...], dtype: np.dtype, out: Operand | None
+    ) -> None:
+        self._context, self._out = context, out
         self._final: Any
         if out is not None:
             self._array, self._final = out.array, out.view
-        elif home.device is None:
+        elif context.result_device is None:
             self._array, self._final = None, np.empty(shape, dtype)
         else:
-            self._array = home.library.empty(shape, dtype, site.queue)
-            self._final = home.library.view(self._array, "the result")
+            self._array = context.library.empty(shape, dtype, context.queue)
+            self._final = Operand(self._array, "the result").view
         self.view: Any = self._final
-        if site.on_gpu != (home.device is not None):
-            self.view = site.queue.temporary(shape, dtype) if site.on_gpu else np.empty(shape, dtype)
+        if context.gpu != context.result_device:
+            self.view = (
+                np.empty(shape, dtype) if context.gpu is None else context.queue.temporary(shape, dtype)
+            )
 
     def deliver(self) -> Any:
-        site = self._site
+        context = self._context
         if self.view is not self._final:
-            if site.on_gpu:
-                site.queue.download(self.view, self._final)
+            if context.gpu is None:
+                context.queue.upload(self._final, self.view)
             else:
-                site.queue.upload(self._final, self.view)
+                context.queue.download(self.view, self._final)
         if self._out is not None:
             self._out.library.mark_written(self._array)
-        return site.home.library.from_numpy(self._final) if self._array is None else self._array
+        return context.library.from_numpy(self._final) if self._array is None else self._array
 
 
 def on_two_devices(first: Operand, second: Operand) -> ValueError:
@@ -156,8 +148,8 @@ def library_on(device: int | None, preferred: Library) -> Library:
 
 def to_host(operand: Operand) -> np.ndarray:
     """The operand's values, after whatever its library has queued."""
-    with Site([operand], "cpu", None) as site:
-        return site.fetch(operand.view)
+    with CallContext([operand], "cpu", None) as context:
+        return context.fetch(operand.view)
 
 
 def from_host(values: np.ndarray, device: int | None, preferred: Library) -> Any:

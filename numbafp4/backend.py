@@ -1,0 +1,83 @@
+"""What the CPU and the GPU each do for the public functions."""
+
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from numbafp4.arithmetic.swizzles import Layout
+from numbafp4.blocking import Blocking
+from numbafp4.formats import ElementFormat
+from numbafp4.operands import Packed, Weights
+from numbafp4.rounding import Rounding
+from numbafp4.schemes import Shape
+
+Input = TypeVar("Input", contravariant=True)
+Output = TypeVar("Output")
+
+
+class Backend(Protocol[Input, Output]):
+    """Each method takes checked operands of any strides, and fills a contiguous `out` on its own device.
+
+    The CPU is given NumPy arrays. A GPU is given each input where it is, and uploads those on the host.
+    """
+
+    def temporary(self, shape: tuple[int, ...], dtype: np.dtype) -> Output:
+        """Return an array that lasts as long as the call."""
+
+    def copy(self, source: Input, out: Output) -> None: ...
+
+    def encode(
+        self, x: Input, element: ElementFormat, rounding: Rounding, saturate: bool, out: Output
+    ) -> None: ...
+
+    def decode(self, codes: Input, element: ElementFormat, out: Output) -> None: ...
+
+    def pack(self, codes: Input, element: ElementFormat, out: Output) -> None: ...
+
+    def unpack(self, data: Input, element: ElementFormat, out: Output) -> None: ...
+
+    def swizzle(self, scales: Input, layout: Layout, out: Output) -> None: ...
+
+    def unswizzle(self, data: Input, layout: Layout, out: Output) -> None: ...
+
+    def quantize(
+        self, x: Input, axis: int, recipe: str, rounding: Rounding, amax: Input | None, out: Packed
+    ) -> None:
+        """Quantise in blocks along `axis`. An `amax` broadcasts to one for each matrix."""
+
+    def dequantize(self, q: Packed, axis: int, out: Output) -> None:
+        """Decode into an array whose blocks run along `axis`."""
+
+    @staticmethod
+    def prepared_size(blocking: Blocking) -> int:
+        """Return the bytes that `prepare` fills."""
+
+    def prepare(self, weights: Weights, out: Output) -> None: ...
+
+    def multiply(
+        self, x: Input | Packed, weights: Weights, groups: Input | None, compute_dtype: np.dtype, out: Output
+    ) -> None:
+        """Multiply `[..., K]` by each row's expert, or by the only one if there are no `groups`.
+
+        Groups on the host are checked int64 offsets. On a GPU they may be counts, and of any integer dtype.
+        """
+
+    def run_experts(
+        self,
+        x: Input,
+        ids: Input,
+        shares: Input,
+        layers: tuple[Weights, Weights],
+        activation: str,
+        compute_dtype: np.dtype,
+        out: Output,
+    ) -> None:
+        """Run a whole mixture-of-experts layer."""
+
+    def multiply_modular(
+        self, a: Input, b: Input, stack: tuple[int, ...], shape: Shape, modulus: int, method: str, out: Output
+    ) -> None:
+        """Multiply a `stack` of matrices of one `shape`, which broadcast as in `numpy.matmul`."""
+
+
+AnyBackend = Backend[Any, Any]

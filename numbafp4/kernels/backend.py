@@ -1,0 +1,124 @@
+"""A GPU as a `Backend`. It uploads the operands that are on the host, and queues the kernels."""
+
+import dataclasses
+
+import numpy as np
+
+from numbafp4.arithmetic.swizzles import Layout
+from numbafp4.blocking import Blocking, axis_last
+from numbafp4.formats import ElementFormat
+from numbafp4.kernels import moe
+from numbafp4.kernels.gemm import dispatch, repack
+from numbafp4.kernels.modular import product as modular
+from numbafp4.kernels.quant import casts, convert
+from numbafp4.kernels.quant.generic import packing, swizzle
+from numbafp4.operands import Packed, Weights, stacked_products
+from numbafp4.rounding import Rounding
+from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.views import DeviceArray, View
+from numbafp4.schemes import Shape
+
+
+class GpuBackend:
+    def __init__(self, queue: Queue) -> None:
+        self.queue, self._resident = queue, queue.resident
+
+    def temporary(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        return self.queue.temporary(shape, dtype)
+
+    def copy(self, source: View, out: DeviceArray) -> None:
+        convert.copy(self.queue, self._resident(source), out)
+
+    def encode(
+        self, x: View, element: ElementFormat, rounding: Rounding, saturate: bool, out: DeviceArray
+    ) -> None:
+        casts.encode(self.queue, self._resident(x), element, self._resident_bits(rounding), saturate, out)
+
+    def decode(self, codes: View, element: ElementFormat, out: DeviceArray) -> None:
+        casts.decode(self.queue, self._resident_bytes(codes), element, out)
+
+    def pack(self, codes: View, element: ElementFormat, out: DeviceArray) -> None:
+        packing.pack(self.queue, self._resident_bytes(codes), element, out)
+
+    def unpack(self, data: View, element: ElementFormat, out: DeviceArray) -> None:
+        packing.unpack(self.queue, self._resident_bytes(data), element, out)
+
+    def swizzle(self, scales: View, layout: Layout, out: DeviceArray) -> None:
+        swizzle.rearrange(self.queue, self._resident(scales), out, layout, to_swizzled=True)
+
+    def unswizzle(self, data: View, layout: Layout, out: DeviceArray) -> None:
+        swizzle.rearrange(self.queue, out, self._resident(data), layout, to_swizzled=False)
+
+    def quantize(
+        self, x: View, axis: int, recipe: str, rounding: Rounding, amax: View | None, out: Packed
+    ) -> None:
+        x = self._resident(x).transpose(axis_last(axis, x.ndim))
+        casts.quantize(self.queue, x, out.blocking, recipe, self._resident_bits(rounding), amax, out[1:])
+
+    def dequantize(self, q: Packed, axis: int, out: DeviceArray) -> None:
+        casts.dequantize(self.queue, self._resident_parts(q)[1:], q.blocking, axis, out)
+
+    @staticmethod
+    def prepared_size(blocking: Blocking) -> int:
+        return repack.size_of(blocking)
+
+    def prepare(self, weights: Weights, out: DeviceArray) -> None:
+        stored = weights.with_expert_axis().stored
+        assert isinstance(stored, Packed)
+        repack.repack(self.queue, stored, out)
+
+    def multiply(
+        self,
+        x: View | Packed,
+        weights: Weights,
+        groups: View | None,
+        compute_dtype: np.dtype,
+        out: DeviceArray,
+    ) -> None:
+        weights = weights.with_expert_axis()
+        if isinstance(x, np.ndarray):
+            assert not isinstance(groups, DeviceArray)
+            dispatch.multiply_from_host(self.queue, x, weights, groups, out, compute_dtype)
+        else:
+            x = self._resident_parts(x) if isinstance(x, Packed) else x
+            dispatch.multiply(self.queue, x, weights, groups, out, compute_dtype)
+
+    def run_experts(
+        self,
+        x: View,
+        ids: View,
+        shares: View,
+        layers: tuple[Weights, Weights],
+        activation: str,
+        compute_dtype: np.dtype,
+        out: DeviceArray,
+    ) -> None:
+        x, ids, shares = map(self._resident, (x, ids, shares))
+        moe.run_layer(self.queue, x, ids, shares, *layers, activation, out, compute_dtype)
+
+    def multiply_modular(
+        self,
+        a: View,
+        b: View,
+        stack: tuple[int, ...],
+        shape: Shape,
+        modulus: int,
+        method: str,
+        out: DeviceArray,
+    ) -> None:
+        if out.size and shape.k:
+            a, b = (modular.readable(self.queue, self._resident(array)) for array in (a, b))
+            modular.multiply(self.queue, *stacked_products(a, b, out, stack, shape), modulus, method)
+        else:
+            self.queue.fill(out, 0)
+
+    def _resident_bytes(self, codes: View) -> DeviceArray:
+        return self._resident(codes.astype(np.uint8, copy=False) if isinstance(codes, np.ndarray) else codes)
+
+    def _resident_parts(self, q: Packed) -> Packed:
+        return Packed(q.blocking, *map(self._resident, q.parts))
+
+    def _resident_bits(self, rounding: Rounding) -> Rounding:
+        if rounding.bits is None:
+            return rounding
+        return dataclasses.replace(rounding, bits=self._resident(rounding.bits))
