@@ -52,6 +52,7 @@ def unrolled(*bounds: int) -> range:
 
     A `for` statement is unrolled by LLVM, so Numba compiles its body once; it cannot use `continue`.
     In `tuple(... for i in unrolled(n))` the item is written out `n` times, and `i` is static.
+    `tuple(x for i in unrolled(n) for x in f(i))` joins the tuples that `f` returns.
     """
     return range(*bounds)
 
@@ -228,8 +229,17 @@ class _Folder(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         match node:
             case ast.Call(func=ast.Name(id="tuple"), args=[ast.GeneratorExp(elt=item, generators=loops)]):
-                return ast.copy_location(ast.Tuple(list(self.written_out(item, loops)), ast.Load()), node)
+                return ast.copy_location(self.tuple_of(item, loops), node)
         return self.generic_visit(node)
+
+    def tuple_of(self, item: ast.expr, loops: list[ast.comprehension]) -> ast.expr:
+        *outer, last = loops
+        if self.is_unrolled(last.iter) or last.ifs or ast.unparse(item) != ast.unparse(last.target):
+            return ast.Tuple(list(self.written_out(item, loops)), ast.Load())
+        joined, *others = list(self.written_out(last.iter, outer)) or [ast.Tuple([], ast.Load())]
+        for other in others:
+            joined = ast.BinOp(joined, ast.Add(), other)
+        return joined
 
     def written_out(self, item: ast.expr, loops: list[ast.comprehension]) -> Iterator[ast.expr]:
         """Yield the folded items of a generator, every loop of which is `unrolled`."""

@@ -79,6 +79,20 @@ def test_compiled_code_and_python_agree(record, x, expected):
     assert record.total(x) == run(record.total, x) == expected
 
 
+@dataclass(frozen=True)
+class Pairs:
+    count: int
+
+    @device
+    def joined(self, x):
+        return tuple(item for i in unrolled(self.count) for item in (x, x + i))
+
+
+@pytest.mark.parametrize(("count", "expected"), [(0, ()), (3, (5, 5, 5, 6, 5, 7))])
+def test_a_generator_can_join_tuples(count, expected):
+    assert Pairs(count).joined(5) == run(Pairs(count).joined, 5) == expected
+
+
 def test_a_parameter_or_a_name_that_changes_is_not_static():
     assert run(Powers(2).shadowed, 5) == 7
 
