@@ -7,7 +7,18 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, float_of, i32, maximum, minimum, select
+from numbafp4.arithmetic.primitives import (
+    Bool,
+    Float,
+    Int,
+    add,
+    bits_of,
+    float_of,
+    i32,
+    maximum,
+    minimum,
+    select,
+)
 from numbafp4.device.specialise import inline
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -24,13 +35,18 @@ NAN = 0x7FC00000
 
 @inline
 def magnitude_bits(x: Float) -> Int:
-    """Bits that order as |x| does, with NaN above infinity."""
+    """Return bits that order as |x| does, with NaN above infinity."""
     return i32(bits_of(x) & MAGNITUDE)
 
 
 @inline
+def is_nan(x: Float) -> Bool:
+    return magnitude_bits(x) > INFINITY
+
+
+@inline
 def saturated(result: Float, a: Float, b: Float) -> Float:
-    """The `result` of an operation on `a` and `b`, or the largest float where finite ones overflowed."""
+    """Return the `result` of an operation on `a` and `b`, or the largest float if finite ones overflowed."""
     overflowed = (magnitude_bits(result) == INFINITY) & (
         maximum(magnitude_bits(a), magnitude_bits(b)) < INFINITY
     )
@@ -106,12 +122,13 @@ def stored_as(dtype: np.dtype) -> np.dtype:
 
 @functools.cache
 def reader(dtype: np.dtype) -> Callable[[Any], Float]:
-    """The function from a stored item of any float or integer `dtype` to the nearest float32."""
+    """Return the function from a stored item of any float or integer `dtype` to the nearest float32."""
     return {BFLOAT16: from_bfloat16, FLOAT16: from_float16, FLOAT32: unchanged}.get(dtype, _to_float32)
 
 
+@functools.cache
 def exact_reader(dtype: np.dtype) -> Callable[[Any], Float]:
-    """Like `reader`, but to a float32 that every narrow format rounds as it would the item itself."""
+    """Return a `reader` whose float32 every narrow format rounds as it would the item itself."""
     if dtype == FLOAT64:
         return _round_to_odd
     return _integer_to_odd if dtype.kind in "iu" else reader(dtype)
@@ -119,5 +136,5 @@ def exact_reader(dtype: np.dtype) -> Callable[[Any], Float]:
 
 @functools.cache
 def writer(dtype: np.dtype) -> Callable[[Float], Any]:
-    """The function from a float32 to the item that stores it in a float `dtype`."""
+    """Return the function from a float32 to the item that stores it in a float `dtype`."""
     return {BFLOAT16: to_bfloat16, FLOAT16: to_float16}.get(dtype, unchanged)

@@ -1,47 +1,56 @@
 """Codes in bytes: four neighbours make a little-endian word of two, three or four bytes."""
 
-import functools
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32
-from numbafp4.device.specialise import inline
-from numbafp4.unroll import fold
+from numbafp4.device.specialise import device, inline, unrolled
+from numbafp4.formats import ElementFormat, packing_group
 
 
-@inline
-def load_group(data: Any, at: int, size: int) -> Int:
-    """`size` bytes as a word."""
-    word = 0
-    for i in range(size):
-        word |= i32(data[at + i]) << 8 * i
-    return i32(word)
+@dataclass(frozen=True)
+class Packing:
+    """Writes *groups*: the fewest `codes` that fill whole bytes."""
 
+    element: ElementFormat
 
-@inline
-def store_group(data: Any, at: int, size: int, word: Int) -> None:
-    for i in range(size):
-        data[at + i] = (word >> 8 * i) & 0xFF
+    @property
+    def codes(self) -> int:
+        return packing_group(self.element)[0]
 
+    @property
+    def nbytes(self) -> int:
+        return packing_group(self.element)[1]
 
-@inline
-def code_in_group(word: Int, index: int, bits: int) -> Int:
-    return i32((word >> bits * index) & ((1 << bits) - 1))
+    @device
+    def store(self, data: Any, group: int, word: Int) -> None:
+        for i in range(self.nbytes):
+            data[group * self.nbytes + i] = (word >> 8 * i) & 0xFF
+
+    @device
+    def pack(self, codes: Any, start: int, count: int, data: Any, group: int) -> None:
+        """Fill a group from the `count` codes at `start`, and with zeros if they are too few."""
+        bits = self.element.bits
+        word = i32(0)
+        for i in range(min(self.codes, count)):
+            word = i32(word | (i32(codes[start + i]) & (1 << bits) - 1) << bits * i)
+        self.store(data, group, word)
 
 
 @inline
 def code_in_row(data: Any, start: int, column: int, bits: int) -> Int:
-    """One code of the packed row at `start`. It reads no byte that the code does not touch."""
+    """Return one code of the packed row at `start`. It reads no byte that the code does not touch."""
     at, shift = start + (column * bits >> 3), column * bits & 7
-    word = load_group(data, at, 2 if shift + bits > 8 else 1)
+    word = i32(data[at]) | (i32(data[at + 1]) << 8 if shift + bits > 8 else 0)
     return i32((word >> shift) & ((1 << bits) - 1))
 
 
-@functools.cache
-def respacer(bits: int, before: int, after: int) -> Callable[[Int], Int]:
-    """`respace(word)` moves four codes from `before` bits apart to `after`."""
-    mask = (1 << bits) - 1
+@inline
+def respaced(word: Int, bits: int, before: int, after: int) -> Int:
+    """Move four codes from `before` bits apart to `after`. The three sizes should be constants."""
     if before == after == bits:
-        return i32
-    move = fold(inline(lambda i, moved, word: i32(moved | ((word >> i * before) & mask) << i * after)), 4)
-    return inline(lambda word: move(i32(word & 0), word))
+        return i32(word)
+    moved = i32(word & 0)
+    for i in unrolled(4):
+        moved = i32(moved | ((word >> i * before) & (1 << bits) - 1) << i * after)
+    return moved

@@ -241,6 +241,7 @@ def scaled_value(value: Float, multiplier: Float) -> Float:
     return saturated(multiply(value, multiplier), value, multiplier)
 
 
+@functools.cache
 def safe_multiplier(element: ElementFormat) -> int:
     """The bits of a magnitude up to which a multiplier needs no saturation, even under a rotation."""
     return int(bits_of(2.0 ** (124 - element.emax)))

@@ -1,33 +1,34 @@
-"""Where other libraries' kernels expect each scale of a matrix."""
+"""Where other libraries' kernels expect each scale of a matrix.
 
-from collections.abc import Callable
-from typing import NamedTuple
+A layout gives the `shape` of a swizzled matrix, and the flat `position` of a scale in it.
+"""
 
-from numbafp4.arithmetic.primitives import Int
-from numbafp4.device.specialise import inline
+from dataclasses import dataclass
 
-
-class Layout(NamedTuple):
-    name: str
-    shape: Callable[[int, int], tuple[int, ...]]  # of a swizzled matrix, from rows and columns
-    position: Callable[[Int, Int, int, int], Int]  # flat, from row, column, rows and columns
+from numbafp4.arithmetic.primitives import Int, ceil_div
+from numbafp4.device.specialise import device
 
 
-@inline
-def _position_128x4(row: Int, column: Int, rows: int, columns: int) -> Int:
-    tile = row // 128 * ((columns + 3) // 4) + column // 4
-    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+@dataclass(frozen=True)
+class Tiles128x4:
+    def shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        return (ceil_div(rows, 128) * ceil_div(columns, 4) * 512,)
+
+    @device
+    def position(self, row: Int, column: Int, rows: int, columns: int) -> Int:
+        tile = row // 128 * ceil_div(columns, 4) + column // 4
+        return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
 
 
-@inline
-def _position_sm90(row: Int, column: Int, rows: int, columns: int) -> Int:
-    return (column // 4 * rows + row) * 4 + column % 4
+@dataclass(frozen=True)
+class ColumnsOf4:
+    def shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        return ceil_div(columns, 4), 4 * rows
+
+    @device
+    def position(self, row: Int, column: Int, rows: int, columns: int) -> Int:
+        return (column // 4 * rows + row) * 4 + column % 4
 
 
-LAYOUTS = {
-    layout.name: layout
-    for layout in (
-        Layout("128x4", lambda rows, columns: (-(-rows // 128) * -(-columns // 4) * 512,), _position_128x4),
-        Layout("sm90", lambda rows, columns: (-(-columns // 4), 4 * rows), _position_sm90),
-    )
-}
+Layout = Tiles128x4 | ColumnsOf4
+LAYOUTS: dict[str, Layout] = {"128x4": Tiles128x4(), "sm90": ColumnsOf4()}

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32, from_bfloat16, to_bfloat16
+from numbafp4.cpu.blocks import rotate
 from numbafp4.cpu.dequantize import dequantize
 from numbafp4.cpu.lanes import LANES, REGISTERS, broadcast, lane_sum, load, multiply_add, store
 from numbafp4.cpu.loops import compiled
 from numbafp4.cpu.panels import UNROLLED_WIDTHS, row_decoder
 from numbafp4.cpu.pieces import read_only
-from numbafp4.cpu.quantize import rotate
 from numbafp4.device.specialise import inline
 from numbafp4.formats import BlockFormat
 from numbafp4.operands import Packed, Weights

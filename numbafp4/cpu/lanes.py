@@ -4,6 +4,7 @@ So the same source serves one value or a vector of them, and speed does not hang
 auto-vectoriser. Integer lanes are 32-bit and wrap.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -231,6 +232,7 @@ def code_loader(bits: int) -> Any:
     return intrinsic(lambda _, array, index: (INTS(array, types.intp), generate))
 
 
+@functools.cache
 def word_loader(size: int) -> Any:
     """`load(array, index)`: `size` bytes into the low end of each lane. The others are arbitrary."""
 
@@ -243,6 +245,7 @@ def word_loader(size: int) -> Any:
     return intrinsic(lambda _, array, index: (INTS(array, types.intp), generate))
 
 
+@functools.cache
 def word_storer(size: int) -> Any:
     """`store(array, index, words)`: the low `size` bytes of each lane, with no gaps."""
 

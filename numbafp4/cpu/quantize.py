@@ -1,148 +1,120 @@
 """Block quantisation on the CPU: find each block's largest magnitude, choose scales, then encode."""
 
-import functools
 import threading
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic import hadamard
-from numbafp4.arithmetic.elements import encoder
-from numbafp4.arithmetic.floats import FLOAT32, INFINITY, magnitude_bits, reader
-from numbafp4.arithmetic.primitives import add, float_of, maximum, select
-from numbafp4.arithmetic.scales import FOUR_OVER_SIX, is_nan, recipe_for, scaled_to_four, squared_error
-from numbafp4.blocking import HADAMARD_SIZE, Blocking
-from numbafp4.cpu.blocks import Place, blocks_in, columns_of, line_of, place_of, row_walker
+from numbafp4.arithmetic.elements import RANDOM_BITS, encoder
+from numbafp4.arithmetic.floats import FLOAT32, INFINITY, is_nan, magnitude_bits, reader
+from numbafp4.arithmetic.primitives import add, maximum, select
+from numbafp4.arithmetic.recipes import Recipe, recipe_for
+from numbafp4.blocking import Blocking
+from numbafp4.cpu.blocks import Place, RowWalker, blocks_in, columns_of, line_of, place_of, rotate
 from numbafp4.cpu.elements import random_bits
 from numbafp4.cpu.lanes import LANES, broadcast, lane_maximum, load, store
-from numbafp4.cpu.loops import compiled
+from numbafp4.cpu.loops import compiled, specialised
 from numbafp4.cpu.packing import bytes_of, pack_piece
 from numbafp4.cpu.pieces import Piece, loop_dtype, pieces, read_only
-from numbafp4.device.specialise import inline
-from numbafp4.formats import BlockFormat, ElementFormat
+from numbafp4.device.specialise import device, unrolled
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.threads import for_each
 
 
-@compiled
-def rotate(values: Any) -> None:
-    for start in range(0, len(values), HADAMARD_SIZE):
-        hadamard.rotate_in_place(values, start)
+@dataclass(frozen=True)
+class _Maxima:
+    dtype: np.dtype
 
-
-@functools.cache
-def _maxima_loop(dtype: np.dtype) -> Any:
-    read = reader(dtype)
-
-    @inline
-    def largest_of(values: Any, start: int, count: int) -> int:
+    @device
+    def largest_of(self, values: Any, start: int, count: int) -> int:
         largest = broadcast(0)
         for done in range(0, count, LANES):
-            largest = maximum(largest, magnitude_bits(read(load(values, start + done, count - done))))
+            x = reader(self.dtype)(load(values, start + done, count - done))
+            largest = maximum(largest, magnitude_bits(x))
         return lane_maximum(largest)
 
-    def block_maxima(values: Any, place: Any, maxima: Any) -> None:
+    @specialised
+    def find(self, values: Any, place: Any, maxima: Any) -> None:
         columns, flat = values.shape[1], maxima.reshape(-1)
         # Constant widths let the usual blocks unroll.
         if place.width == 16 and columns % 16 == 0:
             for block in range(len(flat)):
-                flat[block] = largest_of(values, 16 * block, 16)
+                flat[block] = self.largest_of(values, 16 * block, 16)
         elif place.width == 32 and columns % 32 == 0:
             for block in range(len(flat)):
-                flat[block] = largest_of(values, 32 * block, 32)
+                flat[block] = self.largest_of(values, 32 * block, 32)
         else:
             for row in range(maxima.shape[0]):
                 for block in range(maxima.shape[1]):
                     start, end = columns_of(place, block, columns)
-                    maxima[row, block] = largest_of(values, row * columns + start, end - start)
-
-    return compiled(block_maxima, dtype)
+                    maxima[row, block] = self.largest_of(values, row * columns + start, end - start)
 
 
 @compiled
 def _finite_maxima(maxima: Any, amax: Any) -> None:
-    count = maxima.shape[1]
+    count = maxima.shape[1] * maxima.shape[2]
     for matrix in range(len(amax)):
         largest = broadcast(0)
         for at in range(0, count, LANES):
             bits = load(maxima, matrix * count + at, count - at)
             largest = maximum(largest, select(bits < INFINITY, bits, 0))
-        amax[matrix] = float_of(lane_maximum(largest))
+        amax[matrix] = lane_maximum(largest)
 
 
-@functools.cache
-def _scale_loops(format: BlockFormat, recipe: str) -> tuple[Any, Any]:
-    matrix_rule, block_rule, _ = recipe_for(format, recipe)
-
-    def global_scales(amax: Any, working: Any, published: Any) -> None:
-        for matrix in range(len(amax)):
-            working[matrix], published[matrix] = matrix_rule(amax[matrix])
-
-    def block_scales(maxima: Any, working: Any, scales: Any, factors: Any) -> None:
-        count = maxima.shape[1]
-        for matrix in range(len(working)):
-            for block in range(0, count, LANES):
-                at = matrix * count + block
-                scale, factor = block_rule(load(maxima, at, count - block), working[matrix])
-                store(scales, at, count - block, scale)
-                store(factors, at, count - block, factor)
-
-    return compiled(global_scales, format, recipe), compiled(block_scales, format, recipe)
-
-
-@functools.cache
-def _four_over_six_loops(element: ElementFormat, dtype: np.dtype) -> tuple[Any, Any]:
-    read, error = reader(dtype), squared_error(element)
-
-    def add_errors(
-        values: Any, place: Any, maxima: Any, scales: Any, factors: Any, matrices: Any, sums: Any
-    ) -> None:
-        """Add each value's squared error under the two candidates to its block's two sums, in order."""
-        columns, errors = values.shape[1], np.empty((2, LANES), np.float32)
-        for row in range(values.shape[0]):
-            matrix, down = line_of(place, row)
-            amax, working = matrices[0][matrix], matrices[1][matrix]
-            for block in range(blocks_in(place, columns)):
-                at = (matrix, down, place.first_block + block)
-                other_scale, other_factor = scaled_to_four(maxima[at], working)
-                first, second = sums[0][at], sums[1][at]
-                start, end = columns_of(place, block, columns)
+@specialised
+def _add_errors(spec: tuple, values: Any, place: Any, maxima: Any, amax: Any, errors: Any) -> None:
+    """Add each value's error under each of the recipe's candidates to its block's sums, in order."""
+    recipe, dtype = spec
+    columns, lanes = values.shape[1], np.empty(LANES, np.float32)
+    for row in range(values.shape[0]):
+        index, down = line_of(place, row)
+        matrix = recipe.matrix(amax[index])
+        for block in range(blocks_in(place, columns)):
+            at, (start, end) = (index, down, place.first_block + block), columns_of(place, block, columns)
+            for i in unrolled(recipe.candidates):
+                choice, total = recipe.candidate(i, maxima[at], matrix.working), errors[(i, *at)]
                 for column in range(start, end, LANES):
-                    x = read(load(values, row * columns + column, end - column))
-                    store(errors, 0, LANES, error(x, scales[at], factors[at], amax))
-                    store(errors, LANES, LANES, error(x, other_scale, other_factor, amax))
+                    x = reader(dtype)(load(values, row * columns + column, end - column))
+                    store(lanes, 0, LANES, recipe.error(x, choice, matrix))
                     for lane in range(min(LANES, end - column)):
-                        first, second = add(first, errors[0, lane]), add(second, errors[1, lane])
-                sums[0][at], sums[1][at] = first, second
-
-    def take_better(maxima: Any, working: Any, sums: Any, scales: Any, factors: Any) -> None:
-        for at in np.ndindex(maxima.shape):
-            if maxima[at] < INFINITY and sums[1][at] < sums[0][at]:
-                scales[at], factors[at] = scaled_to_four(maxima[at], working[at[0]])
-
-    return compiled(add_errors, element, dtype), compiled(take_better, element, dtype)
+                        total = add(total, lanes[lane])
+                errors[(i, *at)] = total
 
 
-@functools.cache
-def _encode_loop(format: BlockFormat, recipe: str, mode: str, dtype: np.dtype) -> Any:
-    read, apply, encode = reader(dtype), recipe_for(format, recipe).apply, encoder(format.element, mode)
-    is_random = bool(Rounding(mode).width)
+@specialised
+def _choose_scales(recipe: Recipe, maxima: Any, amax: Any, errors: Any, results: tuple) -> None:
+    (scales, factors, global_scales), count = results, maxima.shape[1] * maxima.shape[2]
+    for index in range(len(amax)):
+        matrix = recipe.matrix(amax[index])
+        global_scales[index] = matrix.global_scale
+        for block in range(0, count, LANES):
+            at, left = index * count + block, count - block
+            sums = tuple(load(errors, i * maxima.size + at, left) for i in unrolled(recipe.candidates))
+            scale, factor = recipe.choose(load(maxima, at, left), matrix, sums)
+            store(scales, at, left, scale)
+            store(factors, at, left, factor)
 
-    @inline
-    def encode_vector(at: int, count: int, factor: Any, arrays: Any) -> None:
+
+@dataclass(frozen=True)
+class _Encoder(RowWalker):
+    recipe: Recipe
+    mode: str
+    dtype: np.dtype
+
+    @device
+    def step(self, at: int, count: int, factor: Any, arrays: Any) -> None:
         values, random, codes = arrays
-        bits, spread = load(random, at, count if is_random else 0), broadcast(factor)
-        scaled = apply(read(load(values, at, count)), spread)
-        store(codes, at, count, select(is_nan(spread), 0, encode(scaled, bits)))
+        bits, spread = load(random, at, count if RANDOM_BITS[self.mode] else 0), broadcast(factor)
+        scaled = self.recipe.apply(reader(self.dtype)(load(values, at, count)), spread)
+        code = encoder(self.recipe.format.element, self.mode)(scaled, bits)
+        store(codes, at, count, select(is_nan(spread), 0, code))
 
-    walk = row_walker(encode_vector)
-
-    def encode_blocks(values: Any, place: Any, factors: Any, random: Any, codes: Any) -> None:
+    @specialised
+    def encode(self, values: Any, place: Any, factors: Any, random: Any, codes: Any) -> None:
         for row in range(values.shape[0]):
             line = factors[line_of(place, row)][place.first_block :]
-            walk(place, row, values.shape[1], line, (values, random, codes))
-
-    return compiled(encode_blocks, format, recipe, mode, dtype)
+            self.walk(place, row, values.shape[1], line, (values, random, codes))
 
 
 class _Source:
@@ -166,8 +138,8 @@ class _Source:
 
 
 def _block_maxima(source: _Source) -> np.ndarray:
-    """The float32 bits of each block's largest magnitude, as `[matrices, blocks down, blocks across]`."""
-    blocking, loop, lock = source.blocking, _maxima_loop(source.dtype), threading.Lock()
+    """Return the bits of each block's largest magnitude, as `[matrices, blocks down, blocks across]`."""
+    blocking, loop, lock = source.blocking, _Maxima(source.dtype).find, threading.Lock()
     across = blocking.blocks_across
     maxima: np.ndarray = np.zeros((blocking.matrices * blocking.rows, across), np.int32)
 
@@ -190,15 +162,16 @@ def _block_maxima(source: _Source) -> np.ndarray:
     return maxima if blocking.rows else np.zeros((blocking.matrices, blocking.blocks_down, across), np.int32)
 
 
-def _try_four(
-    source: _Source, maxima: np.ndarray, matrices: tuple, scales: np.ndarray, factors: np.ndarray
-) -> None:
-    add_errors, take_better = _four_over_six_loops(source.blocking.format.element, source.dtype)
-    sums = (np.zeros(maxima.shape, np.float32), np.zeros(maxima.shape, np.float32))
+def _errors(source: _Source, recipe: Recipe, maxima: np.ndarray, amax: np.ndarray) -> np.ndarray:
+    """Return each block's error under each of the recipe's candidates."""
+    errors = np.zeros((recipe.candidates, *maxima.shape), np.float32)
+    if not recipe.candidates:
+        return errors
 
     def run(pieces_in_order: list[Piece]) -> None:
         for piece in pieces_in_order:
-            add_errors(source.values(piece), source.place(piece), maxima, scales, factors, matrices, sums)
+            values, place = source.values(piece), source.place(piece)
+            _add_errors((recipe, source.dtype), values, place, maxima, amax, errors)
 
     # A block's errors are summed in order, so pieces that share a block go to one thread.
     runs: list[list[Piece]] = []
@@ -208,7 +181,7 @@ def _try_four(
         else:
             runs.append([piece])
     for_each(run, runs)
-    take_better(maxima, matrices[1], sums, scales, factors)
+    return errors
 
 
 def quantize(
@@ -221,22 +194,16 @@ def quantize(
 ) -> None:
     """Fill `parts`: data, scales and global scale. `x` has its block axis last, and any strides."""
     format, source, (data, scales, global_scale) = blocking.format, _Source(x, blocking), parts
-    maxima = _block_maxima(source)
-    flat = (blocking.matrices, blocking.blocks_down * blocking.blocks_across)
-
-    matrix_amax = np.zeros(blocking.matrices, np.float32)
+    rule, maxima = recipe_for(format, recipe), _block_maxima(source)
+    amax_bits = np.zeros(blocking.matrices, np.int32)
     if amax is not None:
-        matrix_amax[:] = np.abs(amax).reshape(-1)
+        amax_bits.view(np.float32)[:] = amax.reshape(-1)
     elif format.has_global_scale:
-        _finite_maxima(maxima.reshape(flat), matrix_amax)
-    working, published = np.empty_like(matrix_amax), np.empty_like(matrix_amax)
+        _finite_maxima(maxima, amax_bits)
     chosen = np.empty(maxima.shape, np.int32 if format.scale is None else np.uint8)
-    factors = np.empty(maxima.shape, np.float32)
-    global_scales, block_scales = _scale_loops(format, recipe)
-    global_scales(matrix_amax, working, published)
-    block_scales(maxima.reshape(flat), working, chosen, factors)
-    if recipe == FOUR_OVER_SIX:
-        _try_four(source, maxima, (matrix_amax, working), chosen, factors)
+    factors, published = np.empty(maxima.shape, np.float32), np.empty(blocking.matrices, np.float32)
+    errors = _errors(source, rule, maxima, amax_bits)
+    _choose_scales(rule, maxima, amax_bits, errors, (chosen, factors, published))
 
     if blocking.scale_rows != blocking.blocks_down:
         chosen = chosen[:, np.arange(blocking.rows) // blocking.block_rows]
@@ -244,18 +211,13 @@ def quantize(
     if global_scale is not None:
         global_scale[...] = published.reshape(global_scale.shape)
 
-    loop = _encode_loop(format, recipe, rounding.mode, source.dtype)
+    loop = _Encoder(rule, rounding.mode, source.dtype).encode
 
     def encode(piece: Piece) -> None:
         packed = bytes_of(piece, data, format.element)
         codes = packed if format.element.bits == 8 else np.empty((piece.rows, piece.columns), np.uint8)
-        loop(
-            source.values(piece),
-            source.place(piece),
-            factors,
-            random_bits(rounding, piece, blocking.columns),
-            codes,
-        )
+        random = random_bits(rounding, piece, blocking.columns)
+        loop(source.values(piece), source.place(piece), factors, random, codes)
         if codes is not packed:
             pack_piece(codes, packed, format.element)
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from numbafp4.comparison import Comparison, Measurement
+from numbafp4.cpu.blocks import rotate
 from numbafp4.cpu.pieces import pieces
-from numbafp4.cpu.quantize import rotate
 from numbafp4.formats import ElementFormat, get_format
 from numbafp4.ops.blocks import dequantize, quantize
 from numbafp4.ops.checks import numbers

@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
-from numbafp4.arithmetic.hadamard import rotate_back_in_place, rotate_in_place
+from numbafp4.arithmetic.hadamard import Rotation
 from numbafp4.blocking import HADAMARD_SIZE
 from numbafp4.compat import import_cuda
+from numbafp4.device.specialise import compiled
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
 from numbafp4.runtime.queue import Queue
@@ -17,7 +18,7 @@ cuda = import_cuda()
 
 @functools.cache
 def rotate_kernel(back: bool) -> OldKernel:
-    rotate_run = rotate_back_in_place if back else rotate_in_place
+    rotate_run = compiled(Rotation(back).in_place)
 
     def rotate_runs(values: Items, runs: int) -> None:
         for run in range(cuda.grid(1), runs, cuda.gridsize(1)):

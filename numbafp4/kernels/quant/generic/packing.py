@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
-from numbafp4.arithmetic.packing import code_in_row, store_group
+from numbafp4.arithmetic.packing import Packing, code_in_row
 from numbafp4.arithmetic.primitives import i32
 from numbafp4.compat import import_cuda
+from numbafp4.device.specialise import compiled
 from numbafp4.formats import ElementFormat, packing_group
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.quant.convert import contiguous
@@ -21,14 +22,14 @@ _PARAMETERS = (pointer_to(np.uint8), pointer_to(np.uint8), INT64, INT64, INT64)
 
 @functools.cache
 def pack_kernel(element: ElementFormat) -> OldKernel:
-    bits, (group, group_bytes) = element.bits, packing_group(element)
+    bits, group, store = element.bits, Packing(element).codes, compiled(Packing(element).store)
 
     def pack_groups(codes: Items, data: Items, count: int, columns: int, groups: int) -> None:
         for index in range(cuda.grid(1), count, cuda.gridsize(1)):
             row, first, word = index // groups, index % groups * group, i32(0)
             for i in range(min(group, columns - first)):
                 word = i32(word | (i32(codes[row * columns + first + i]) & (1 << bits) - 1) << bits * i)
-            store_group(data, index * group_bytes, group_bytes, word)
+            store(data, index, word)
 
     return OldKernel(f"pack {bits}", pack_groups, _PARAMETERS, THREADS)
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.floats import FLOAT32, INFINITY, reader
-from numbafp4.arithmetic.packing import store_group
+from numbafp4.arithmetic.packing import Packing
 from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, i32
 from numbafp4.arithmetic.scales import FOUR_OVER_SIX, is_nan, recipe_for, scaled_to_four, squared_error
 from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
-from numbafp4.device.specialise import inline
+from numbafp4.device.specialise import compiled, inline
 from numbafp4.formats import BlockFormat, packing_group
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.quant import convert
@@ -103,7 +103,8 @@ def scales_kernel(format: BlockFormat, recipe: str, dtype: np.dtype) -> OldKerne
 @functools.cache
 def codes_kernel(format: BlockFormat, recipe: str, dtype: np.dtype, rounder: Rounder) -> OldKernel:
     read, apply, encode = reader(dtype), recipe_for(format, recipe).apply, value_encoder(rounder)
-    code_bits, (group, group_bytes) = format.element.bits, packing_group(format.element)
+    code_bits, packing = format.element.bits, Packing(format.element)
+    group, store = packing.codes, compiled(packing.store)
 
     def encode_blocks(
         x: Items,
@@ -129,7 +130,7 @@ def codes_kernel(format: BlockFormat, recipe: str, dtype: np.dtype, rounder: Rou
                 if not is_nan(factor):
                     code = encode(apply(read(x[position]), factor), position, (bits, seed, offset))
                     word = i32(word | code << code_bits * (column - first))
-            store_group(data, index * group_bytes, group_bytes, word)
+            store(data, index, word)
 
     parameters = (pointer_to(dtype), _FLOATS, pointer_to(np.uint8), *[INT64] * 7, *rounder.parameters)
     return OldKernel(f"codes {format} {recipe} {dtype} {rounder}", encode_blocks, parameters, THREADS)

@@ -7,6 +7,7 @@ import numpy as np
 
 from numbafp4.arithmetic.swizzles import Layout
 from numbafp4.compat import import_cuda
+from numbafp4.device.specialise import compiled
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
@@ -18,7 +19,7 @@ cuda = import_cuda()
 
 @functools.cache
 def swizzle_kernel(layout: Layout, to_swizzled: bool) -> OldKernel:
-    position_of = layout.position
+    position_of = compiled(layout.position)
 
     def move_scales(
         plain: Items, swizzled: Items, count: int, rows: int, columns: int, matrix_size: int
@@ -32,7 +33,7 @@ def swizzle_kernel(layout: Layout, to_swizzled: bool) -> OldKernel:
                 plain[index] = swizzled[position]
 
     parameters = (pointer_to(np.uint8), pointer_to(np.uint8), INT64, INT64, INT64, INT64)
-    return OldKernel(f"swizzle {layout.name} {to_swizzled}", move_scales, parameters, THREADS)
+    return OldKernel(f"swizzle {layout} {to_swizzled}", move_scales, parameters, THREADS)
 
 
 def rearrange(

@@ -11,17 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.elements import RANDOM_BITS, decoder, encoder, magnitude_rounder
-from numbafp4.arithmetic.packing import respacer
-from numbafp4.arithmetic.philox import COUNTER_BITS, generator
+from numbafp4.arithmetic.packing import respaced
+from numbafp4.arithmetic.philox import COUNTER_BITS, Philox
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, multiply, select
 from numbafp4.device.ptx import convert
 from numbafp4.device.ptx.words import append_sign, clamped, clamped_magnitude, wide_product
-from numbafp4.device.specialise import inline
+from numbafp4.device.specialise import compiled, inline
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.quant.vectorized.tiles import RUN
 from numbafp4.unroll import collect, fold, map_groups, map_values
 
-_, _random_words = generator(wide_product)
+
+class _Philox(Philox):
+    multiply = staticmethod(wide_product)
+
+
+_random_words = compiled(_Philox().words)
+
+
+def respacer(bits: int, before: int, after: int) -> Callable[[Int], Int]:
+    return inline(lambda word: respaced(word, bits, before, after))
 
 
 class Encoding(NamedTuple):
