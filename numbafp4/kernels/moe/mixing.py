@@ -1,28 +1,45 @@
 """The expert layer's activation, where no epilogue applies it, and its weighted sum."""
 
-import functools
 import math
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from numba import int64
 
 from numbafp4.arithmetic.activations import activation, pairing
 from numbafp4.arithmetic.floats import reader, writer
-from numbafp4.arithmetic.primitives import Float, add, divide, multiply
+from numbafp4.arithmetic.primitives import Float, Int, add, ceil_div, divide, multiply
 from numbafp4.compat import SIMULATED, import_cuda
-from numbafp4.device.specialise import inline
+from numbafp4.device.specialise import device, inline, registers, unrolled
 from numbafp4.kernels.grid import THREADS, blocks_for, quotient
-from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
+from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
-from numbafp4.unroll import collect, fold, for_each_group, map_groups, reduce_values
 
 cuda = import_cuda()
 
 _ONE = np.float32(1)
 # Python's raises where a GPU's overflows.
 _exp = np.exp if SIMULATED else math.exp
-# What a thread reads at once, so that it has many loads in flight.
-_SLOTS, _WORDS = 4, 3
+# A thread reads this many words of this many slots at once, so that it has many loads in flight.
+_WORDS, _SLOTS = 3, 4
+
+
+class ActivateParams(NamedTuple):
+    hidden: Annotated[Items, np.float32]
+    out: Annotated[Items, "out_dtype"]
+    rows: int64
+    width: int64
+    gate_step: int64
+    up_distance: int64
+
+
+@dataclass(frozen=True)
+class Activate:
+    name: str
+    out_dtype: np.dtype
+    launch_config = LaunchConfig(THREADS)
 
 
 @inline
@@ -30,80 +47,97 @@ def _sigmoid(x: Float) -> Float:
     return divide(_ONE, add(_ONE, _exp(-x)))
 
 
-@functools.cache
-def activate_kernel(name: str, dtype: np.dtype) -> OldKernel:
-    activate_pair, write = activation(name, _sigmoid), writer(dtype)
-
-    def activate_rows(hidden: Items, out: Items, rows: int, width: int, step: int, distance: int) -> None:
-        for row in range(cuda.blockIdx.x, rows, cuda.gridDim.x):
-            for column in range(cuda.threadIdx.x, width, THREADS):
-                gate = 2 * row * width + column * step
-                out[row * width + column] = write(activate_pair(hidden[gate], hidden[gate + distance]))
-
-    parameters = (pointer_to(np.float32), pointer_to(dtype), *[INT64] * 4)
-    return OldKernel(f"activate {name} {dtype}", activate_rows, parameters, THREADS)
-
-
-@functools.cache
-def combine_kernel(source_dtype: np.dtype, share_dtype: np.dtype, dtype: np.dtype, items: int) -> OldKernel:
-    """A thread takes a few words of a token, each a single item or four of 16 bits."""
-    read, read_share, write = reader(source_dtype), reader(share_dtype), writer(dtype)
-    zeros = (np.float32(0),) * items * _WORDS
-    if items == 1:
-        unpack, pack = inline(lambda word: (read(word),)), inline(lambda values: write(values[0]))
-    else:
-        unpack = collect(inline(lambda i, word: (read(np.uint16(word >> 16 * i & 0xFFFF)),)), items)
-        join = fold(inline(lambda i, word, values: word | np.int64(write(values[i])) << 16 * i), items)
-        pack = inline(lambda values: join(np.int64(0), values))
-
-    add_item = map_groups(inline(lambda i, total, c: (add(total[0], multiply(c[0], c[1][i])),)), 1, items)
-    add_words = map_groups(
-        inline(lambda i, totals, c: add_item(totals, (c[0], unpack(c[1][i])))), items, _WORDS
-    )
-    load_words = collect(inline(lambda i, c: (c[0][c[1] + min(c[2] + i * THREADS, c[3] - 1)],)), _WORDS)
-
-    @inline
-    def fetch(i: int, context: tuple) -> tuple:
-        outputs, places, shares, first, end, column, words = context
-        slot = min(first + i, end - 1)
-        row = np.int64(places[slot])
-        loaded = load_words((outputs, max(row, 0) * words, column, words))
-        return (((row >= 0) & (first + i < end), shares[slot], loaded),)
-
-    @inline
-    def add_slot(totals: tuple, fetched: tuple) -> tuple:
-        exists, share, loaded = fetched
-        return add_words(totals, (read_share(share), loaded)) if exists else totals
-
-    @inline
-    def store_word(i: int, totals: tuple, context: tuple) -> None:
-        out, start, column, words = context
-        if column + i * THREADS < words:
-            out[start + column + i * THREADS] = pack(totals)
-
-    fetch_all, add_all = collect(fetch, _SLOTS), reduce_values(add_slot, _SLOTS)
-    store_all = for_each_group(store_word, items, _WORDS)
-
-    def combine_experts(
-        outputs: Items, places: Items, shares: Items, out: Items, top_k: int, words: int, parts: int
-    ) -> None:
-        token = quotient(cuda.blockIdx.x, parts)
-        column = (cuda.blockIdx.x - token * parts) * _WORDS * THREADS + cuda.threadIdx.x
-        totals, end = zeros, (token + 1) * top_k
-        for first in range(end - top_k, end, _SLOTS):
-            totals = add_all(totals, fetch_all((outputs, places, shares, first, end, column, words)))
-        store_all(totals, (out, token * words, column, words))
-
-    source, target = (source_dtype, dtype) if items == 1 else (INT64, INT64)
-    arrays = [pointer_to(item) for item in (source, np.int32, share_dtype, target)]
-    name = f"combine {source_dtype} {share_dtype} {dtype} {items}"
-    return OldKernel(name, combine_experts, (*arrays, *[INT64] * 3), THREADS)
+@cuda.jit
+def activate_rows(spec: Activate, params: ActivateParams) -> None:
+    hidden, out, rows, width, gate_step, up_distance = params
+    for row in range(cuda.blockIdx.x, rows, cuda.gridDim.x):
+        for column in range(cuda.threadIdx.x, width, THREADS):
+            gate = 2 * row * width + column * gate_step
+            value = activation(spec.name, _sigmoid)(hidden[gate], hidden[gate + up_distance])
+            out[row * width + column] = writer(spec.out_dtype)(value)
 
 
 def activate(queue: Queue, hidden: DeviceArray, name: str, out: DeviceArray) -> None:
     rows, width = out.shape
-    blocks = blocks_for(rows * THREADS, queue.gpu)
-    queue.launch(activate_kernel(name, out.dtype), blocks, hidden, out, rows, width, *pairing(name, width))
+    kernel, blocks = Kernel(activate_rows, Activate(name, out.dtype)), blocks_for(rows * THREADS, queue.gpu)
+    queue.launch(kernel, blocks, ActivateParams(hidden, out, rows, width, *pairing(name, width)))
+
+
+@dataclass(frozen=True)
+class Word:
+    """What a thread loads or stores at once: a single item, or four of 16 bits."""
+
+    item_dtype: np.dtype
+    items: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.item_dtype if self.items == 1 else np.dtype(np.int64)
+
+    @device
+    def item(self, word: Any, index: Int) -> Float:
+        return reader(self.item_dtype)(word if self.items == 1 else np.uint16(word >> 16 * index & 0xFFFF))
+
+    @device
+    def pack(self, values: Items, first: Int) -> Any:
+        write = writer(self.item_dtype)
+        if self.items == 1:
+            return write(values[first])
+        word = np.int64(0)
+        for i in unrolled(self.items):
+            word |= np.int64(write(values[first + i])) << 16 * i
+        return word
+
+
+class CombineParams(NamedTuple):
+    outputs: Annotated[Items, "source.dtype"]
+    places: Annotated[Items, np.int32]
+    shares: Annotated[Items, "share_dtype"]
+    out: Annotated[Items, "target.dtype"]
+    top_k: int64
+    row_words: int64
+    row_blocks: int64
+
+
+@dataclass(frozen=True)
+class Combine:
+    source: Word
+    share_dtype: np.dtype
+    target: Word
+    launch_config = LaunchConfig(THREADS)
+
+
+@inline
+def _fetch(params: CombineParams, slot: Int, end: Int, column: Int) -> tuple:
+    """Return whether a slot counts, its share and its words. Clamped indices spare the loads a branch."""
+    outputs, places, shares, _, _, row_words, _ = params
+    clamped = min(slot, end - 1)
+    row = np.int64(places[clamped])
+    start = max(row, 0) * row_words
+    words = tuple(outputs[start + min(column + i * THREADS, row_words - 1)] for i in unrolled(_WORDS))
+    return (row >= 0) & (slot < end), shares[clamped], words
+
+
+@cuda.jit
+def combine_experts(spec: Combine, params: CombineParams) -> None:
+    """Sum a token's outputs by their shares, in the order of its slots. A thread takes a few words."""
+    items = spec.source.items
+    token = quotient(cuda.blockIdx.x, params.row_blocks)
+    column = (cuda.blockIdx.x - token * params.row_blocks) * _WORDS * THREADS + cuda.threadIdx.x
+    acc, end = registers(_WORDS * items, np.float32), (token + 1) * params.top_k
+    for i in unrolled(_WORDS * items):
+        acc[i] = 0
+    for first in range(end - params.top_k, end, _SLOTS):
+        fetched = tuple(_fetch(params, first + slot, end, column) for slot in unrolled(_SLOTS))
+        for slot in unrolled(_SLOTS):
+            counts, share, words = fetched[slot]
+            if counts:
+                for i in unrolled(_WORDS * items):
+                    value = spec.source.item(words[i // items], i % items)
+                    acc[i] = add(acc[i], multiply(reader(spec.share_dtype)(share), value))
+    for i in unrolled(_WORDS):
+        if column + i * THREADS < params.row_words:
+            params.out[token * params.row_words + column + i * THREADS] = spec.target.pack(acc, i * items)
 
 
 def combine(
@@ -111,8 +145,7 @@ def combine(
 ) -> None:
     n, top_k = out.shape[-1], places.shape[-1]
     items = 4 if outputs.dtype.itemsize == out.dtype.itemsize == 2 and not (out.pointer | 2 * n) % 8 else 1
-    parts, kernel = (
-        -(-n // (items * _WORDS * THREADS)),
-        combine_kernel(outputs.dtype, shares.dtype, out.dtype, items),
-    )
-    queue.launch(kernel, out.size // n * parts, outputs, places, shares, out, top_k, n // items, parts)
+    spec = Combine(Word(outputs.dtype, items), shares.dtype, Word(out.dtype, items))
+    row_blocks = ceil_div(n, items * _WORDS * THREADS)
+    params = CombineParams(outputs, places, shares, out, top_k, n // items, row_blocks)
+    queue.launch(Kernel(combine_experts, spec), out.size // n * row_blocks, params)
