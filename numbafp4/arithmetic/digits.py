@@ -3,9 +3,8 @@
 Digits are those of a base, or else residues of the coprime `MODULI`, for which the base is `RESIDUES`.
 """
 
-import functools
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from numbafp4.arithmetic.modular import (
     settle,
 )
 from numbafp4.arithmetic.primitives import Int, i32, i64, u64
-from numbafp4.device.specialise import inline
+from numbafp4.device.specialise import device, inline
 
 RESIDUES = 0
 
@@ -48,6 +47,28 @@ class Alphabet(NamedTuple):
     @property
     def is_signed(self) -> bool:
         return self.low < 0
+
+    @property
+    def bits(self) -> int:
+        return self.base.bit_length() - 1
+
+    @device
+    def first_rest(self, residue: Int, modulus: Modulus) -> Int:
+        """Return the value from which `next_digit` takes a residue's digits."""
+        return centred(residue, modulus) if self.is_signed else i64(residue)
+
+    @device
+    def next_digit(self, rest: Int, index: int) -> tuple[Int, Int]:
+        """Return digit `index`, and the rest from which the higher ones come."""
+        if self.base == RESIDUES:
+            return _small_residue(rest, index), rest
+        if self == BASE_13:
+            higher, remainder = rest // self.base, rest % self.base
+            carry = _NEGATIVE_IN_BASE_13 >> remainder & 1
+        else:
+            higher, remainder = rest >> self.bits, rest & self.base - 1
+            carry = i64(remainder > self.high)
+        return i32(remainder - carry * self.base), higher + carry
 
 
 def balanced(bits: int) -> Alphabet:
@@ -84,33 +105,16 @@ _FRACTIONS = ((_INVERSES << 32) // MODULI).astype(np.uint32)
 CRT_MARGIN = 1 << 16
 
 
-@functools.cache
-def splitter(
-    alphabet: Alphabet,
-) -> tuple[Callable[[Int, Modulus], Int], Callable[[Int, int], tuple[Int, Int]]]:
-    """`rest = start(residue, modulus)`, and then `digit, rest = next_digit(rest, index)` for each."""
-    base, high, is_base_13 = alphabet.base, alphabet.high, alphabet == BASE_13
-    bits = base.bit_length() - 1
-
-    @inline
-    def next_digit(rest: Int, index: int) -> tuple[Int, Int]:
-        higher, remainder = (rest // base, rest % base) if is_base_13 else (rest >> bits, rest & base - 1)
-        carry = _NEGATIVE_IN_BASE_13 >> remainder & 1 if is_base_13 else i64(remainder > high)
-        return i32(remainder - carry * base), higher + carry
-
-    start = centred if alphabet.is_signed else inline(lambda r, modulus: i64(r))
-    return start, _next_residue if base == RESIDUES else next_digit
-
-
 @inline
-def _next_residue(value: Int, index: int) -> tuple[Int, Int]:
+def _small_residue(value: Int, index: int) -> Int:
+    """Return the centred residue of a 64-bit value by one of the `MODULI`, with no division."""
     m = crt_modulus(index)
     low, middle, top = i32(value & _PIECE), i32(value >> _PIECE_BITS & _PIECE), i32(value >> 2 * _PIECE_BITS)
     folded = i32(
         low + middle * i32(_SPLITTING[index, 1]) + top * i32(_SPLITTING[index, 2]) + i32(_SPLITTING[index, 3])
     )
     times = i32((u64(np.uint32(folded)) * (u64(_SPLITTING[index, 4]) & LOW_HALF)) >> np.uint64(39))
-    return i32(folded - times * m - (m >> 1)), value
+    return i32(folded - times * m - (m >> 1))
 
 
 @inline
@@ -120,7 +124,7 @@ def crt_modulus(index: int) -> Int:
 
 @inline
 def crt_weight(index: int, count: int, modulus: Modulus) -> Int:
-    """What a residue counts for. The one after the last is minus the product of all the moduli."""
+    """Return what a residue counts for. The one after the last is minus the product of all the moduli."""
     weight = scale_and_add(ZERO, 0, i64(_INVERSES[count, index]) if index < count else -1, modulus)
     for other in range(count):
         if other != index:
@@ -128,44 +132,58 @@ def crt_weight(index: int, count: int, modulus: Modulus) -> Int:
     return weight
 
 
-class Joiner(NamedTuple):
-    """From `start`, `state = absorb(state, sum, index, join)` for each sum, last first; then `finish`.
+class Join(NamedTuple):
+    """A joiner begins with its `start`, calls `absorb` on each of these sums, last first, and `finish`es."""
 
-    `join` is the number of sums, the weights that residues need, and the modulus.
+    sums: Int
+    weights: Any  # each `crt_weight`, which only residues need
+    modulus: Modulus
+
+
+@dataclass(frozen=True)
+class BaseJoiner:
+    """Joins the sums for a base's digits by Horner's rule."""
+
+    base: int
+    is_narrow: bool
+    start, needs_weights = ZERO, False
+
+    @device
+    def absorb(self, total: Int, value: Int, index: int, join: Join) -> Int:
+        step = scale_and_add_narrow if self.is_narrow else scale_and_add
+        return step(total, self.base, value, join.modulus)
+
+    @device
+    def finish(self, total: Int, join: Join) -> Int:
+        return total
+
+
+@dataclass(frozen=True)
+class ResidueJoiner:
+    """Joins residues by the Chinese remainder theorem.
+
+    Their weighted sum is the true one plus a multiple of the moduli's product, which the fractions count.
     """
 
-    start: Any
-    absorb: Callable[[Any, Int, int, Any], Any]
-    finish: Callable[[Any, Any], Int]
+    start, needs_weights = (ZERO, ZERO, np.uint64(1 << 31)), True
+
+    @device
+    def absorb(self, state: Any, value: Int, index: int, join: Join) -> tuple:
+        (high, low, turns), weight = state, u64(join.weights[index])
+        r = u64(value if 0 <= value < 256 else value % crt_modulus(index)) & LOW_HALF
+        fraction = u64(_FRACTIONS[join.sums, index])
+        return high + r * (weight >> HALF), low + r * (weight & LOW_HALF), turns + r * fraction
+
+    @device
+    def finish(self, state: Any, join: Join) -> Int:
+        (high, low, turns), weight = state, u64(join.weights[join.sums])
+        excess = turns >> HALF
+        high, low = high + excess * (weight >> HALF), low + excess * (weight & LOW_HALF)
+        return settle((high << HALF) + low, np.float64(high) * 2.0**32 + np.float64(low), join.modulus)
 
 
-@functools.cache
-def joiner(alphabet: Alphabet, is_narrow: bool) -> Joiner:
-    base, step = alphabet.base, scale_and_add_narrow if is_narrow else scale_and_add
-    if base == RESIDUES:
-        return Joiner((ZERO, ZERO, np.uint64(1 << 31)), _absorb_residue, _finish_residues)
-    return Joiner(
-        ZERO,
-        inline(lambda total, value, _, join: step(total, base, value, join[2])),
-        inline(lambda total, _: total),
-    )
+Joiner = BaseJoiner | ResidueJoiner
 
 
-@inline
-def _absorb_residue(state: Any, value: Int, index: int, join: Any) -> tuple[Int, Int, Int]:
-    (high, low, turns), (count, weights, _) = state, join
-    r, weight = u64(value if 0 <= value < 256 else value % crt_modulus(index)) & LOW_HALF, u64(weights[index])
-    return (
-        high + r * (weight >> HALF),
-        low + r * (weight & LOW_HALF),
-        turns + r * u64(_FRACTIONS[count, index]),
-    )
-
-
-@inline
-def _finish_residues(state: Any, join: Any) -> Int:
-    """The weighted sum is the true one plus a multiple of the moduli's product, which the fractions count."""
-    (high, low, turns), (count, weights, modulus) = state, join
-    excess, weight = turns >> HALF, u64(weights[count])
-    high, low = high + excess * (weight >> HALF), low + excess * (weight & LOW_HALF)
-    return settle((high << HALF) + low, np.float64(high) * 2.0**32 + np.float64(low), modulus)
+def joiner_for(alphabet: Alphabet, is_narrow: bool) -> Joiner:
+    return ResidueJoiner() if alphabet.base == RESIDUES else BaseJoiner(alphabet.base, is_narrow)

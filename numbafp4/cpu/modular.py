@@ -1,24 +1,24 @@
 """Modular products on the CPU: digits as floats, BLAS, and one reduction for as many terms as stay exact."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic.digits import Alphabet, balanced, crt_weight, joiner, splitter
+from numbafp4.arithmetic.digits import Alphabet, Join, Joiner, balanced, crt_weight, joiner_for
 from numbafp4.arithmetic.floats import FLOAT32, FLOAT64
 from numbafp4.arithmetic.modular import (
     MOST_DOT_TERMS,
+    PackedModulus,
     add,
-    described,
     dot,
-    modulus_of,
+    pack_modulus,
     residue,
     scale_and_add,
+    unpack_modulus,
 )
 from numbafp4.arithmetic.primitives import i64
-from numbafp4.cpu.loops import compiled
+from numbafp4.cpu.loops import compiled, specialised
 from numbafp4.runtime.threads import for_each
 from numbafp4.schemes import ALPHABETS, Scheme, Shape, block_for, scheme_for, spans
 
@@ -31,46 +31,36 @@ _THIN = 4
 _LEAST_FLOAT32_K = 512
 
 
-@functools.cache
-def _split_loop(alphabet: Alphabet) -> Any:
-    (start, next_digit), base = splitter(alphabet), alphabet.base
-
-    def split(values: Any, planes: Any, first_row: int, description: Any) -> None:
-        modulus, (shifts, _, digits, columns) = modulus_of(*description), planes.shape
-        for row in range(len(values)):
-            for column in range(columns):
-                r = residue(values[row, column], modulus)
-                for shift in range(shifts):
-                    r = scale_and_add(r, base, 0, modulus) if shift else r
-                    rest = start(r, modulus)
-                    for index in range(digits):
-                        planes[shift, first_row + row, index, column], rest = next_digit(rest, index)
-
-    return compiled(split, alphabet)
+@specialised
+def _split(alphabet: Alphabet, values: Any, planes: Any, first_row: int, packed: PackedModulus) -> None:
+    modulus, (shifts, _, digits, columns) = unpack_modulus(packed), planes.shape
+    for row in range(len(values)):
+        for column in range(columns):
+            r = residue(values[row, column], modulus)
+            for shift in range(shifts):
+                r = scale_and_add(r, alphabet.base, 0, modulus) if shift else r
+                rest = alphabet.first_rest(r, modulus)
+                for index in range(digits):
+                    planes[shift, first_row + row, index, column], rest = alphabet.next_digit(rest, index)
 
 
-@functools.cache
-def _join_loop(alphabet: Alphabet) -> Any:
-    (start, absorb, finish), has_weights = joiner(alphabet, False), not alphabet.base
-
-    def add_joined(sums: Any, totals: Any, description: Any) -> None:
-        modulus, (rows, count, columns) = modulus_of(*description), sums.shape
-        weights = np.zeros(count + 1, np.uint64)
-        for index in range(count + 1 if has_weights else 0):
-            weights[index] = crt_weight(index, count, modulus)
-        for row in range(rows):
-            for column in range(columns):
-                state, join = start, (count, weights, modulus)
-                for index in range(count - 1, -1, -1):
-                    state = absorb(state, i64(sums[row, index, column]), index, join)
-                totals[row, column] = add(totals[row, column], finish(state, join), modulus)
-
-    return compiled(add_joined, alphabet)
+@specialised
+def _add_joined(joiner: Joiner, sums: Any, totals: Any, packed: PackedModulus) -> None:
+    modulus, (rows, count, columns) = unpack_modulus(packed), sums.shape
+    weights = np.zeros(count + 1, np.uint64)
+    for index in range(count + 1 if joiner.needs_weights else 0):
+        weights[index] = crt_weight(index, count, modulus)
+    for row in range(rows):
+        for column in range(columns):
+            state, join = joiner.start, Join(count, weights, modulus)
+            for index in range(count - 1, -1, -1):
+                state = joiner.absorb(state, i64(sums[row, index, column]), index, join)
+            totals[row, column] = add(totals[row, column], joiner.finish(state, join), modulus)
 
 
 @compiled
-def _add_dots(rows: Any, columns: Any, totals: Any, description: Any) -> None:
-    modulus, k, a, b = modulus_of(*description), rows.shape[1], rows.reshape(-1), columns.reshape(-1)
+def _add_dots(rows: Any, columns: Any, totals: Any, packed: PackedModulus) -> None:
+    modulus, k, a, b = unpack_modulus(packed), rows.shape[1], rows.reshape(-1), columns.reshape(-1)
     for i in range(len(rows)):
         for j in range(len(columns)):
             totals[i, j] = add(totals[i, j], dot((a, i * k, 1), (b, j * k, 1), k, modulus), modulus)
@@ -81,19 +71,19 @@ def _words(values: np.ndarray) -> np.ndarray:
 
 
 def split(values: np.ndarray, scheme: Scheme, shifts: int, dtype: np.dtype) -> np.ndarray:
-    """`[shifts, rows, digits, columns]`."""
-    (rows, columns), loop, modulus = values.shape, _split_loop(scheme.alphabet), described(scheme.modulus)
+    """Return the digits of each multiple of the values, as `[shifts, rows, digits, columns]`."""
+    (rows, columns), modulus = values.shape, pack_modulus(scheme.modulus)
     planes = np.empty((shifts, rows, scheme.digits, columns), dtype)
     tasks = spans(rows, _TASK_ITEMS // max(columns, 1) + 1)
-    for_each(lambda part: loop(_words(values[part]), planes, part.start, modulus), tasks)
+    for_each(lambda part: _split(scheme.alphabet, _words(values[part]), planes, part.start, modulus), tasks)
     return planes
 
 
 def add_joined(sums: np.ndarray, scheme: Scheme, totals: np.ndarray) -> None:
     """`sums` is `[rows, planes, columns]` and `totals` is `[rows, columns]`; both are contiguous."""
-    loop, modulus = _join_loop(scheme.alphabet), described(scheme.modulus)
+    joiner, modulus = joiner_for(scheme.alphabet, is_narrow=False), pack_modulus(scheme.modulus)
     tasks = spans(len(sums), _TASK_ITEMS // max(sums.shape[-1], 1) + 1)
-    for_each(lambda part: loop(sums[part], totals[part], modulus), tasks)
+    for_each(lambda part: _add_joined(joiner, sums[part], totals[part], modulus), tasks)
 
 
 def multiply(products: Iterable[tuple[Any, Any, Any]], shape: Shape, modulus: int, method: str) -> None:
@@ -132,10 +122,10 @@ def _multiply_plainly(a: np.ndarray, b: np.ndarray, out: np.ndarray, shape: Shap
     depth = min(shape.k, _TASK_ITEMS, MOST_DOT_TERMS)
     side = min(max(_TASK_ITEMS // depth, 16), 256)
 
-    def run(patch: tuple[slice, slice]) -> None:
-        totals, (rows, columns) = np.zeros(out[patch].shape, np.uint64), patch
+    def run(tile: tuple[slice, slice]) -> None:
+        totals, (rows, columns) = np.zeros(out[tile].shape, np.uint64), tile
         for terms in spans(shape.k, depth):
-            _add_dots(_words(a[rows, terms]), _words(b[terms, columns].T), totals, described(modulus))
-        out[patch] = totals
+            _add_dots(_words(a[rows, terms]), _words(b[terms, columns].T), totals, pack_modulus(modulus))
+        out[tile] = totals
 
     for_each(run, [(rows, columns) for rows in spans(shape.m, side) for columns in spans(shape.n, side)])
