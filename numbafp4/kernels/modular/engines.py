@@ -1,6 +1,7 @@
-"""One block of a modular product on tensor cores: `load(b)`, then `multiply(a, out, adds)` for its rows."""
+"""An engine multiplies one block of a modular product on tensor cores."""
 
 import math
+from abc import ABC, abstractmethod
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from numbafp4.kernels.gemm import dispatch
 from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, HEADER_BYTES, K_TILE_BYTES, Codes, Layout
 from numbafp4.kernels.gemm.product import Product, Tokens
 from numbafp4.kernels.modular.join import Table, fill_table, join
-from numbafp4.kernels.modular.split import NIBBLES, ROWS, RUN, SLAB_RUNS, SLABS, Planes, split
+from numbafp4.kernels.modular.split import ATOM_RUNS, RUN, ByteAtoms, ByteRows, NibbleRows, Planes, split
 from numbafp4.operands import Packed, Weights
 from numbafp4.runtime.kernel import INT32, INT64
 from numbafp4.runtime.queue import Queue
@@ -28,7 +29,7 @@ def padded(length: int, unit: int) -> int:
     return length + -length % unit
 
 
-class Engine:
+class Engine(ABC):
     """Its arrays are made at their first use, which is for the largest block, and then used again."""
 
     accumulator: np.dtype
@@ -44,11 +45,13 @@ class Engine:
             self._arrays[name] = self.queue.temporary(shape, dtype)
         return self._arrays[name].reinterpret(shape, dtype)
 
+    @abstractmethod
     def load(self, b: DeviceArray) -> None:
-        raise NotImplementedError
+        """Split a block of `b` into the weights that `multiply` then uses."""
 
+    @abstractmethod
     def multiply(self, a: DeviceArray, out: DeviceArray, adds: bool) -> None:
-        raise NotImplementedError
+        """Write `a @ b` to `out`, or add it."""
 
 
 class Int8(Engine):
@@ -58,76 +61,52 @@ class Int8(Engine):
 
     def load(self, b: DeviceArray) -> None:
         scheme, (k, n) = self.scheme, b.shape
-        self.k, self.n, self.experts = (
-            padded(k, K_TILE_BYTES),
-            padded(n, ATOM_N),
-            scheme.digits // scheme.shifts,
-        )
-        strips, slabs = self.n // ATOM_N, self.k // ATOM_K
-        self.layout = Layout(DIGITS, self.experts, scheme.shifts * strips, scheme.shifts * slabs, 0, 0)
-        self.slabs, pitch = self.array("b", (self.layout.nbytes,)), self.layout.n_blocks * SLAB_RUNS
-        digit_step = slabs * pitch if scheme.is_crt else strips * SLAB_RUNS
-        planes = Planes(SLABS, self.n, self.k, pitch, digit_step, scheme.shifts, slabs * pitch)
-        split(self.queue, b.transpose((1, 0)), scheme, planes, self.slabs[HEADER_BYTES:,])
+        self.k, self.n = padded(k, K_TILE_BYTES), padded(n, ATOM_N)
+        experts, n_blocks, k_atoms = scheme.digits // scheme.shifts, self.n // ATOM_N, self.k // ATOM_K
+        self.layout = Layout(DIGITS, experts, scheme.shifts * n_blocks, scheme.shifts * k_atoms, 0, 0)
+        self.weights, pitch = self.array("b", (self.layout.nbytes,)), self.layout.n_blocks * ATOM_RUNS
+        digit_step = k_atoms * pitch if scheme.is_crt else n_blocks * ATOM_RUNS
+        planes = Planes(self.n, self.k, pitch, digit_step, scheme.shifts, k_atoms * pitch)
+        split(self.queue, b.transpose((1, 0)), scheme, ByteAtoms(), planes, self.weights[HEADER_BYTES:,])
 
     def multiply(self, a: DeviceArray, out: DeviceArray, adds: bool) -> None:
-        scheme, experts, (m, n) = self.scheme, self.experts, out.shape
-        x, reduces = self._rows(a), scheme.is_crt or (scheme.digits == 1 and scheme.modulus <= 256)
+        scheme, experts, (m, n) = self.scheme, self.layout.experts, out.shape
+        is_one_byte = scheme.digits == 1 and scheme.modulus <= 256 and not scheme.is_crt
+        x, reduces = self._rows(a), is_one_byte or scheme.is_crt
         if reduces:
             fill_table(self.queue, scheme, m, self.table)
-        # The epilogue stores pairs of bytes.
-        is_final = (
-            reduces
-            and scheme.digits == 1
-            and not (scheme.is_crt or adds or out.strides or (out.pointer | n) % 2)
-        )
-        is_final = is_final and out.dtype.itemsize == 1
-        shape = (m, n) if is_final else (experts * m, scheme.shifts * self.n)
-        sums = (
-            out.reinterpret(shape, _BYTE)
-            if is_final
-            else self.array("sums", shape, _BYTE if reduces else INT32)
-        )
-        name = "s8" if scheme.alphabet.is_signed else "u8"
-        groups, moduli = (
-            self.table.counts[:experts,] if experts > 1 else None,
-            self.table.moduli if reduces else None,
-        )
-        product = Product(
-            Tokens(x, Multiply(name, name)),
-            self.slabs,
-            self.layout,
-            groups,
-            moduli,
-            sums,
-            *shape,
-            x.shape[1],
-            None,
-        )
+        # The epilogue stores pairs of bytes, which may be the result itself.
+        if is_one_byte and out.dtype.itemsize == 1 and not (adds or out.strides or (out.pointer | n) % 2):
+            self._launch(x, out.reinterpret((m, n), _BYTE))
+            return
+        sums = self.array("sums", (experts * m, scheme.shifts * self.n), _BYTE if reduces else INT32)
+        self._launch(x, sums)
+        if scheme.is_crt:
+            planes = sums.reinterpret((experts, m, self.n)).transpose((1, 0, 2))
+        else:
+            planes = sums.reinterpret((m, scheme.digits, self.n))
+        join(self.queue, planes, scheme, self.table, out, adds)
+
+    def _launch(self, x: DeviceArray, sums: DeviceArray) -> None:
+        name, experts = "s8" if self.scheme.alphabet.is_signed else "u8", self.layout.experts
+        groups = self.table.counts[:experts,] if experts > 1 else None
+        moduli = self.table.moduli if sums.dtype == _BYTE else None
+        tokens, (rows, n), k = Tokens(x, Multiply(name, name)), sums.shape, x.shape[1]
+        product = Product(tokens, self.weights, self.layout, groups, moduli, sums, rows, n, k, None)
         dispatch.launch(self.queue, dispatch.family_for(self.queue.gpu, BFLOAT16), product)
-        if not is_final:
-            planes = sums.reinterpret((experts, m, self.n) if scheme.is_crt else (m, scheme.digits, self.n))
-            join(
-                self.queue,
-                planes.transpose((1, 0, 2)) if scheme.is_crt else planes,
-                scheme,
-                self.table,
-                out,
-                adds,
-            )
 
     def _rows(self, a: DeviceArray) -> DeviceArray:
         scheme, m, runs = self.scheme, a.shape[0], self.k // RUN
         if a.dtype == _BYTE and scheme.digits == 1 and not scheme.alphabet.is_signed and a.strides is None:
             return a  # a byte is a digit, whether or not it is reduced
-        rows = self.array("a", (self.experts * m, scheme.shifts * self.k))
-        planes = Planes(ROWS, m, self.k, scheme.shifts * runs, m * runs if scheme.is_crt else runs)
-        split(self.queue, a, scheme, planes, rows)
+        rows = self.array("a", (self.layout.experts * m, scheme.shifts * self.k))
+        planes = Planes(m, self.k, scheme.shifts * runs, m * runs if scheme.is_crt else runs)
+        split(self.queue, a, scheme, ByteRows(), planes, rows)
         return rows
 
 
 class Fp4(Engine):
-    """Base 13 as an MXFP4 product: each code is half a digit, and each scale is 2."""
+    """Multiplies base 13 as an MXFP4 product: each code is half a digit, and each scale is 2."""
 
     accumulator = FLOAT32
 
@@ -136,24 +115,21 @@ class Fp4(Engine):
         (k, self.n), digits = b.shape, self.scheme.digits
         self.k = padded(k, RUN)
         runs = self.k // RUN
-        planes = Planes(NIBBLES, self.n, self.k, digits * runs, self.n * digits * runs, digits, runs)
-        self.weights = self._split("b", b.transpose((1, 0)), planes, digits * self.n)
+        planes = Planes(self.n, self.k, digits * runs, self.n * digits * runs, digits, runs)
+        packed = self._split("b", b.transpose((1, 0)), planes, digits * self.n)
+        self.weights = Weights(packed.blocking, packed, None)
 
     def multiply(self, a: DeviceArray, out: DeviceArray, adds: bool) -> None:
         m, digits, runs = a.shape[0], self.scheme.digits, self.k // RUN
-        x = self._split("a", a, Planes(NIBBLES, m, self.k, digits * runs, runs), m)
+        x = self._split("a", a, Planes(m, self.k, digits * runs, runs), m)
         sums = self.array("sums", (m, digits * self.n), FLOAT32)
-        dispatch.multiply(
-            self.queue, x, Weights(self.weights.blocking, self.weights, None), None, sums, BFLOAT16
-        )
+        dispatch.multiply(self.queue, x, self.weights, None, sums, BFLOAT16)
         join(self.queue, sums.reinterpret((m, digits, self.n)), self.scheme, self.table, out, adds)
 
     def _split(self, name: str, matrix: DeviceArray, planes: Planes, rows: int) -> Packed:
         blocking = Blocking(MXFP4, (1, rows, self.scheme.digits * self.k), "row", False)
-        data, scales = (
-            self.array(name, blocking.data_shape),
-            self.array(f"{name}'s scales", blocking.scales_shape),
-        )
-        split(self.queue, matrix, self.scheme, planes, data)
+        data = self.array(name, blocking.data_shape)
+        scales = self.array(f"{name}'s scales", blocking.scales_shape)
+        split(self.queue, matrix, self.scheme, NibbleRows(), planes, data)
         self.queue.fill(scales, E8M0.bias + 1)
         return Packed(blocking, data, scales)
