@@ -1,24 +1,24 @@
-"""A tiled grouped GEMM.
+"""A tiled grouped GEMM in float32, for any GPU and for the simulator. It needs no tensor cores.
 
-Blocks take tiles in turn as they walk the experts. For each slab along K a block decodes weights
-and copies activations into shared memory as float32, and each thread sums a patch of the tile.
+Blocks take tiles in turn as they walk the experts. For each atom along K a block decodes weights and copies
+tokens into shared memory as float32, and each thread sums its own part of the tile.
 """
 
-import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from numba import int64
 
-from numbafp4.arithmetic.floats import FLOAT32, reader, writer
-from numbafp4.arithmetic.primitives import Float, Int, add, float_of, multiply
+from numbafp4.arithmetic.floats import FLOAT32, reader, split_scale, writer
+from numbafp4.arithmetic.primitives import Float, Int, add, ceil_div, float_of, multiply
 from numbafp4.compat import import_cuda
-from numbafp4.device.specialise import compiled, inline
+from numbafp4.device.specialise import device, inline, registers, unrolled
 from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, HEADER_BYTES, WHOLE, Codes
 from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.grid import SHARED_REQUESTS
 from numbafp4.kernels.quant.convert import contiguous
-from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
+from numbafp4.runtime.kernel import INT64, Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import GPU, Queue
 
 cuda = import_cuda()
@@ -32,7 +32,7 @@ _PITCH = ATOM_K + 1
 
 @dataclass(frozen=True)
 class SimtTile:
-    """A tile is one strip by `rows`; each of `row_threads x channel_threads` threads sums a patch of it."""
+    """A tile is one n_block by `rows`, shared among `row_threads x channel_threads` threads."""
 
     rows: int
     row_threads: int
@@ -44,160 +44,170 @@ SIMULATOR_TILE = SimtTile(4, 2, 2)
 
 
 def choose_tile(rows: int, experts: int, gpu: GPU) -> SimtTile:
-    if gpu.architecture == "simulator":
-        return SIMULATOR_TILE
-    return TILES[rows > 16 * experts]
+    return SIMULATOR_TILE if gpu.architecture == "simulator" else TILES[rows > 16 * experts]
+
+
+class Params(NamedTuple):
+    x: Annotated[Items, "x_dtype"]
+    weights: Annotated[Items, np.int32]
+    groups: Annotated[Items, "groups_dtype"]
+    bias: Annotated[Items, np.float32]
+    out: Annotated[Items, "out_dtype"]
+    grouping: int64
+    bias_pitch: int64  # -1 if there is no bias
+    rows: int64
+    experts: int64
+    n: int64
+    k: int64
+    n_blocks: int64
+    k_atoms: int64
+    first_fp32_scale: int64  # as a word of `weights`
+    span: int64
+    spans: int64
+
+
+class Work(NamedTuple):
+    """One tile of the output."""
+
+    expert: Int
+    n_block: Int
+    m_start: Int
+    m_end: Int
 
 
 @inline
-def _clamp(value: Int, low: int, high: int) -> int:
-    return min(max(value, low), high)
+def _end_of_rows(params: Params, expert: Int, start: Int) -> Int:
+    """Return where an expert's rows end. Clamping keeps any counts or offsets within the arrays."""
+    if params.grouping == _OFFSETS:
+        return min(max(np.int64(params.groups[expert + 1]), start), params.rows)
+    if params.grouping == _COUNTS:
+        return start + min(max(np.int64(params.groups[expert]), 0), params.rows - start)
+    return params.rows
 
 
-@functools.cache
-def gemm_kernel(
-    tile: SimtTile, codes: Codes, x_dtype: np.dtype, groups_dtype: np.dtype, out_dtype: np.dtype
-) -> OldKernel:
-    tile_rows, row_threads, channel_threads = tile.rows, tile.row_threads, tile.channel_threads
-    threads = row_threads * channel_threads
-    own_rows, own_channels = tile_rows // row_threads, ATOM_N // channel_threads
-    x_size, w_size, patch_size = tile_rows * _PITCH, ATOM_N * _PITCH, own_rows * own_channels
-    read, write = reader(x_dtype), writer(out_dtype)
-    read_weight, slab_words = compiled(codes.read_weight), codes.atom_bytes // 4
+@inline
+def _fp32_scale(params: Params, work: Work, span: Int, channel: Int) -> Float:
+    n_block = (work.expert * params.spans + span) * params.n_blocks + work.n_block
+    return float_of(params.weights[params.first_fp32_scale + n_block * ATOM_N + channel])
 
-    @inline
-    def stage_weights(
-        words: Items, slab: int, corner: Any, factors: Any, thread: int, decoded: Items
-    ) -> None:
-        """A factor that changes along K goes into the weights here, as `dequantize` would put it."""
-        channels, depth, start = corner
-        first, pitch, span = factors
-        for index in range(thread, channels * ATOM_K, threads):
-            channel, column = divmod(index, ATOM_K)
-            if column < depth:
-                weight = read_weight(words, slab, channel, column)
-                if 0 < span < WHOLE:
-                    weight = multiply(
-                        weight, float_of(words[first + (start + column) // span * pitch + channel])
-                    )
-                decoded[channel * _PITCH + column] = weight
 
-    @inline
-    def stage_activations(
-        x: Items, k: int, row: int, end: int, along: int, thread: int, staged: Items
-    ) -> None:
-        for index in range(thread, tile_rows * ATOM_K, threads):
-            i, column = index // ATOM_K, along * ATOM_K + index % ATOM_K
-            value: Float = np.float32(0)
-            if row + i < end and column < k:
-                value = read(x[(row + i) * k + column])
-            staged[i * _PITCH + index % ATOM_K] = value
+@dataclass(frozen=True)
+class SimtGemm:
+    tile: SimtTile
+    codes: Codes
+    x_dtype: np.dtype
+    groups_dtype: np.dtype
+    out_dtype: np.dtype
 
-    @inline
-    def accumulate(staged: Items, decoded: Items, depth: int, thread: int, sums: Items) -> None:
-        for column in range(depth):
-            for i in range(own_rows):
-                value = staged[(thread // channel_threads + i * row_threads) * _PITCH + column]
-                for j in range(own_channels):
-                    weight = decoded[(thread % channel_threads + j * channel_threads) * _PITCH + column]
-                    sums[i * own_channels + j] += value * weight
+    @property
+    def launch_config(self) -> LaunchConfig:
+        return LaunchConfig(self.tile.row_threads * self.tile.channel_threads)
 
-    def portable_gemm(
-        x: Items,
-        words: Items,
-        groups: Items,
-        bias: Items,
-        out: Items,
-        grouping: int,
-        bias_pitch: int,
-        rows: int,
-        experts: int,
-        n: int,
-        k: int,
-        slabs: int,
-        span: int,
-        spans: int,
-    ) -> None:
-        for _ in range(SHARED_REQUESTS):
-            staged = cuda.shared.array(x_size, np.float32)
-            decoded = cuda.shared.array(w_size, np.float32)
-            cuda.syncthreads()
-        sums = cuda.local.array(patch_size, np.float32)
+    @property
+    def thread_tile(self) -> tuple[int, int]:
+        """The rows and the channels that one thread sums."""
+        return self.tile.rows // self.tile.row_threads, ATOM_N // self.tile.channel_threads
+
+    @device
+    def place(self, index: Int) -> tuple[Int, Int]:
+        """Return the row and the channel, within the tile, of one of this thread's sums."""
+        down, across, channels = self.tile.row_threads, self.tile.channel_threads, self.thread_tile[1]
         thread = cuda.threadIdx.x
-        strips = (n + ATOM_N - 1) // ATOM_N
-        first_factor = HEADER_BYTES // 4 + experts * slabs * strips * slab_words
-        end = _clamp(np.int64(groups[0]), 0, rows) if grouping == _OFFSETS else 0
-        # This block's next tile, counted from the current expert's first.
-        index: Int = np.int64(cuda.blockIdx.x)
-        for expert in range(experts):
-            start, end = end, rows
-            if grouping == _OFFSETS:
-                end = _clamp(np.int64(groups[expert + 1]), start, rows)
-            elif grouping == _COUNTS:
-                end = start + _clamp(np.int64(groups[expert]), 0, rows - start)
-            tiles = (end - start + tile_rows - 1) // tile_rows * strips
-            while index < tiles:
-                row, strip = start + index // strips * tile_rows, index % strips
-                for i in range(patch_size):
-                    sums[i] = 0
-                factors = (first_factor + (expert * spans * strips + strip) * ATOM_N, strips * ATOM_N, span)
-                for along in range((k + ATOM_K - 1) // ATOM_K):
-                    slab = HEADER_BYTES // 4 + ((expert * slabs + along) * strips + strip) * slab_words
-                    corner = (
-                        min(ATOM_N, n - strip * ATOM_N),
-                        min(ATOM_K, k - along * ATOM_K),
-                        along * ATOM_K,
-                    )
-                    stage_weights(words, slab, corner, factors, thread, decoded)
-                    stage_activations(x, k, row, end, along, thread, staged)
-                    cuda.syncthreads()
-                    accumulate(staged, decoded, corner[1], thread, sums)
-                    cuda.syncthreads()
-                for i in range(patch_size):
-                    out_row = row + thread // channel_threads + i // own_channels * row_threads
-                    within = thread % channel_threads + i % own_channels * channel_threads
-                    channel, total = strip * ATOM_N + within, sums[i]
-                    if out_row < end and channel < n:
-                        if span == WHOLE:
-                            total = multiply(total, float_of(words[factors[0] + within]))
-                        if bias_pitch >= 0:
-                            total = add(total, bias[expert * bias_pitch + channel])
-                        out[out_row * n + channel] = write(total)
-                index += cuda.gridDim.x
-            index -= tiles
+        return thread // across + index // channels * down, thread % across + index % channels * across
 
-    arrays = [pointer_to(dtype) for dtype in (x_dtype, np.int32, groups_dtype, FLOAT32, out_dtype)]
-    name = f"portable gemm {tile} {codes} {x_dtype} {groups_dtype} {out_dtype}"
-    return OldKernel(name, portable_gemm, (*arrays, *[INT64] * 9), threads)
+    @device
+    def load_weights(self, params: Params, work: Work, k_atom: Int, w_tile: Items) -> None:
+        """Decode an atom. An fp32 scale that changes along K goes in here, as `dequantize` would put it."""
+        atoms = (work.expert * params.k_atoms + k_atom) * params.n_blocks + work.n_block
+        atom = HEADER_BYTES // 4 + atoms * (self.codes.atom_bytes // 4)
+        channels = min(ATOM_N, params.n - work.n_block * ATOM_N)
+        for index in range(cuda.threadIdx.x, channels * ATOM_K, self.launch_config.threads):
+            channel, column = divmod(index, ATOM_K)
+            if column < params.k - k_atom * ATOM_K:
+                weight = self.codes.read_weight(params.weights, atom, channel, column)
+                if self.codes.has_fp32_scales and params.span == WHOLE:
+                    weight = multiply(weight, split_scale(_fp32_scale(params, work, 0, channel))[0])
+                elif self.codes.has_fp32_scales and params.span:
+                    span = (k_atom * ATOM_K + column) // params.span
+                    weight = multiply(weight, _fp32_scale(params, work, span, channel))
+                w_tile[channel * _PITCH + column] = weight
+
+    @device
+    def load_tokens(self, params: Params, work: Work, k_atom: Int, x_tile: Items) -> None:
+        for index in range(cuda.threadIdx.x, self.tile.rows * ATOM_K, self.launch_config.threads):
+            row, column = work.m_start + index // ATOM_K, k_atom * ATOM_K + index % ATOM_K
+            value: Float = np.float32(0)
+            if row < work.m_end and column < params.k:
+                value = reader(self.x_dtype)(params.x[row * params.k + column])
+            x_tile[index // ATOM_K * _PITCH + index % ATOM_K] = value
+
+    @device
+    def store(self, params: Params, work: Work, index: Int, total: Float) -> None:
+        row, within = self.place(index)
+        channel = work.n_block * ATOM_N + within
+        if work.m_start + row < work.m_end and channel < params.n:
+            if self.codes.has_fp32_scales and params.span == WHOLE:
+                total = multiply(total, split_scale(_fp32_scale(params, work, 0, within))[1])
+            if params.bias_pitch >= 0:
+                total = add(total, params.bias[work.expert * params.bias_pitch + channel])
+            params.out[(work.m_start + row) * params.n + channel] = writer(self.out_dtype)(total)
+
+    @device
+    def multiply_tile(self, params: Params, work: Work, x_tile: Items, w_tile: Items) -> None:
+        sums = self.thread_tile[0] * self.thread_tile[1]
+        acc = registers(sums, np.float32)
+        for i in unrolled(sums):
+            acc[i] = 0
+        for k_atom in range(ceil_div(params.k, ATOM_K)):
+            self.load_weights(params, work, k_atom, w_tile)
+            self.load_tokens(params, work, k_atom, x_tile)
+            cuda.syncthreads()
+            for column in range(min(ATOM_K, params.k - k_atom * ATOM_K)):
+                for i in unrolled(sums):
+                    row, channel = self.place(i)
+                    acc[i] += x_tile[row * _PITCH + column] * w_tile[channel * _PITCH + column]
+            cuda.syncthreads()
+        for i in unrolled(sums):
+            self.store(params, work, i, acc[i])
+
+
+@cuda.jit
+def simt_gemm(spec: SimtGemm, params: Params) -> None:
+    for _ in range(SHARED_REQUESTS):
+        x_tile = cuda.shared.array(spec.tile.rows * _PITCH, np.float32)
+        w_tile = cuda.shared.array(ATOM_N * _PITCH, np.float32)
+        cuda.syncthreads()
+    end = _end_of_rows(params, -1, 0) if params.grouping == _OFFSETS else 0
+    index: Int = np.int64(cuda.blockIdx.x)  # this block's next tile, counted from the current expert's first
+    for expert in range(params.experts):
+        start, end = end, _end_of_rows(params, expert, end)
+        tiles = ceil_div(end - start, spec.tile.rows) * params.n_blocks
+        while index < tiles:
+            m_block, n_block = divmod(index, params.n_blocks)
+            work = Work(expert, n_block, start + m_block * spec.tile.rows, end)
+            spec.multiply_tile(params, work, x_tile, w_tile)
+            index += cuda.gridDim.x
+        index -= tiles
 
 
 def multiply_grouped(queue: Queue, product: Product, forced: SimtTile | None) -> None:
-    groups, bias, layout, x = (
-        product.groups,
-        product.bias,
-        product.layout,
-        contiguous(queue, product.x.values),
+    groups, bias, layout, rows = product.groups, product.bias, product.layout, product.rows
+    x, tile = contiguous(queue, product.x.values), forced or choose_tile(rows, layout.experts, queue.gpu)
+    spec = SimtGemm(tile, layout.codes, x.dtype, INT64 if groups is None else groups.dtype, product.out.dtype)
+    arrays = (x, product.weights, groups, bias and contiguous(queue, bias, FLOAT32), product.out)
+    params = Params(
+        *arrays,
+        grouping=_NO_GROUPS if groups is None else _COUNTS if product.has_counts else _OFFSETS,
+        bias_pitch=-1 if bias is None else product.bias_pitch,
+        rows=rows,
+        experts=layout.experts,
+        n=product.n,
+        k=product.k,
+        n_blocks=layout.n_blocks,
+        k_atoms=layout.k_atoms,
+        first_fp32_scale=layout.fp32_scales_start // 4,
+        span=layout.span,
+        spans=layout.spans,
     )
-    tile = forced or choose_tile(product.rows, layout.experts, queue.gpu)
-    kernel = gemm_kernel(
-        tile, layout.codes, x.dtype, INT64 if groups is None else groups.dtype, product.out.dtype
-    )
-    most_tiles = (product.rows // tile.rows + min(layout.experts, product.rows)) * layout.n_blocks
-    queue.launch(
-        kernel,
-        min(most_tiles, 4 * queue.gpu.multiprocessors),
-        x,
-        product.weights,
-        groups,
-        bias and contiguous(queue, bias, FLOAT32),
-        product.out,
-        _NO_GROUPS if groups is None else _COUNTS if product.has_counts else _OFFSETS,
-        -1 if bias is None else product.bias_pitch,
-        product.rows,
-        layout.experts,
-        product.n,
-        product.k,
-        layout.k_atoms,
-        layout.span,
-        layout.spans,
-    )
+    most_tiles = (rows // tile.rows + min(layout.experts, rows)) * layout.n_blocks
+    queue.launch(Kernel(simt_gemm, spec), min(most_tiles, 4 * queue.gpu.multiprocessors), params)
