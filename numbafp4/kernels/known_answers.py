@@ -9,6 +9,7 @@ import numpy as np
 
 import numbafp4_reference as reference
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
+from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import Multiply
 from numbafp4.formats import MXFP4, BlockFormat, ElementFormat
@@ -17,7 +18,7 @@ from numbafp4.rounding import Rounding
 from numbafp4.runtime.first_use import require
 from numbafp4.runtime.queue import Queue
 
-# More than a line of 4-bit multiplies, and a ragged end.
+# More than a k_tile of 4-bit multiplies, and a ragged end.
 _ROWS, _CHANNELS, _K = 43, 70, 330
 
 
@@ -41,12 +42,12 @@ def require_encoding(queue: Queue, element: ElementFormat, mode: str, encode: Ca
         return queue.download(codes)
 
     def rounds_to_nearest(queue: Queue) -> bool:
-        """Every value, every tie and the floats beside it, and what lies beyond."""
+        """Try every value, every tie and the floats beside it, and what lies beyond."""
         values = reference.decode(np.arange(element.max_code + 1), element.name)
         ties = (values[1:] + values[:-1]) / 2
         beyond = np.array([2 * element.max, np.inf, np.nan, 1e-40], np.float32)
         x = np.concatenate([values, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), beyond])
-        x = np.resize(np.concatenate([x, -x]), -(-len(x) // 8) * 16)
+        x = np.resize(np.concatenate([x, -x]), ceil_div(len(x), 8) * 16)
         return np.array_equal(encoded(queue, x), reference.encode(x, element.name))
 
     def rounds_without_bias(queue: Queue) -> bool:
@@ -64,10 +65,8 @@ def require_product(
     queue: Queue, types: Multiply, x_format: BlockFormat, w_format: BlockFormat, multiply: Callable[..., None]
 ) -> None:
     def is_right(queue: Queue) -> bool:
-        (x, x_values), (w, w_values) = (
-            _operand(x_format, types, _ROWS, 0),
-            _operand(w_format, types, _CHANNELS, 1),
-        )
+        x, x_values = _operand(x_format, types, _ROWS, 0)
+        w, w_values = _operand(w_format, types, _CHANNELS, 1)
         x = Packed(x.blocking, *[None if part is None else queue.resident(part) for part in x[1:]])
         sums = queue.temporary((_ROWS, _CHANNELS), FLOAT32)
         multiply(queue, x, Weights(w.blocking, w, None), None, sums, BFLOAT16)
@@ -79,17 +78,16 @@ def require_product(
 
 
 def require_whole_sums(queue: Queue, multiply: Callable[..., None]) -> None:
-    """That 4-bit multiplies keep all 24 bits. Large scales stand for a long sum, which ones then join."""
+    """Check that 4-bit multiplies keep all 24 bits. Large scales stand for a long sum, which ones join."""
 
     def is_right(queue: Queue) -> bool:
         values = np.ones((1, 1, 192), np.float32)
         values[0, 0, :64] = [2048] * 3 + [0] * 29 + [1024] * 3 + [0] * 29
         values[0, 0, 64:127], values[0, 0, 130:] = 8, 0
-        q, sums = reference.quantize(values, "mxfp4"), queue.temporary((1, 1), FLOAT32)
-        packed = Packed(
-            Blocking(MXFP4, values.shape, 32, False), queue.resident(q.data), queue.resident(q.scales)
-        )
-        multiply(queue, packed, Weights(packed.blocking, packed, None), None, sums, BFLOAT16)
+        q, sums = reference.quantize(values, MXFP4.name), queue.temporary((1, 1), FLOAT32)
+        blocking = Blocking(MXFP4, values.shape, 32, False)
+        packed = Packed(blocking, queue.resident(q.data), queue.resident(q.scales))
+        multiply(queue, packed, Weights(blocking, packed, None), None, sums, BFLOAT16)
         return queue.download(sums).item() == np.square(values, dtype=np.float64).sum()
 
     require(queue, "the exact sum of 4-bit multiplies", is_right)
@@ -112,10 +110,7 @@ def _operand(format: BlockFormat, types: Multiply, rows: int, side: int) -> tupl
     scales = rng.choice(np.array([0.5, 1, 2], np.float32), blocking.scales_shape)
     scales[0, -2, -1] = np.nan
     scales = reference.encode(scales, format.scale.name) if format.scale else scales
-    parts = (
-        reference.pack(codes, element.name),
-        scales,
-        np.array([3], np.float32) if format.has_global_scale else None,
-    )
+    global_scale = np.array([3], np.float32) if format.has_global_scale else None
+    parts = reference.pack(codes, element.name), scales, global_scale
     decoded = reference.dequantize(reference.Quantized(format.name, *parts, blocking.shape, block=block))
     return Packed(blocking, *parts), decoded[0].astype(np.float64)

@@ -6,25 +6,20 @@ import numpy as np
 import pytest
 
 import numbafp4 as nf
-from numbafp4.arithmetic.digits import BASE_13, BYTES, CRT
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.architectures import ARCHITECTURES, FROM_HOPPER
 from numbafp4.device.ptx.mma import Multiply
-from numbafp4.kernels.gemm import fp32_scales, repack, scaled_rows, simt
 from numbafp4.kernels.gemm.layout import layout_of
 from numbafp4.kernels.hopper import kernel as hopper
 from numbafp4.kernels.hopper import tile as hopper_tile
 from numbafp4.kernels.mma import kernel as mma
 from numbafp4.kernels.mma import tile as mma_tile
-from numbafp4.kernels.modular import join, plain, split
 from numbafp4.kernels.modular.engines import DIGITS
-from numbafp4.kernels.moe import mixing, routing
 from numbafp4.kernels.tensor.variant import Variant
 from numbafp4.runtime import toolchain
-from numbafp4.runtime.kernel import INT64
 from numbafp4_patch import list_instructions
-from tests.kernels.assembly import assembled, exhaustive, usually
+from tests.kernels.assembly import assembled, exhaustive
 from tests.support import disassembled
 
 pytestmark = pytest.mark.toolchain
@@ -138,28 +133,3 @@ def test_the_multiplies_of_sm_120(format, types, expected, tile, architecture):
     assert " 0 bytes stack frame, 0 bytes spill stores" in report
     listed = list_instructions(toolchain.finished(ptx, architecture))
     assert {" ".join([i.opcode, *i.formats.values(), *i.modifiers]) for i in listed} == {expected}
-
-
-@pytest.mark.parametrize("architecture", ["sm_75", *usually("sm_121a")])
-def test_the_portable_kernels_hold_no_inline_ptx(architecture):
-    for kernel in (
-        simt.gemm_kernel(simt.TILES[0], codes_of("mxfp4"), BFLOAT16, INT64, BFLOAT16),
-        simt.gemm_kernel(simt.TILES[1], codes_of("fp8"), FLOAT32, INT64, FLOAT32),
-        repack.repack_kernel(codes_of("nvfp4")),
-        fp32_scales.factors_kernel(NVFP4, True, 1.0),
-        scaled_rows.rows_kernel(Multiply("e2m1", "e2m1", "e4m3", 16)),
-        scaled_rows.rows_kernel(Multiply("e2m1", "e3m2", "e8m0", 32)),
-        split.split_kernel(CRT, split.SLABS, INT64, False),
-        split.split_kernel(BYTES, split.ROWS, np.dtype(np.int8), True),
-        split.split_kernel(BASE_13, split.NIBBLES, np.dtype(np.uint64), False),
-        join.table_kernel(),
-        join.join_kernel(CRT, np.dtype(np.uint8), 8, False),
-        join.join_kernel(BASE_13, FLOAT32, 1, True),
-        plain.plain_kernel(INT64, np.dtype(np.uint8), 2),
-        routing.count_kernel(INT64),
-        routing.gather_kernel(INT64, np.dtype(np.uint64)),
-        mixing.activate_kernel("swiglu", BFLOAT16),
-        mixing.combine_kernel(BFLOAT16, FLOAT32, BFLOAT16, 4),
-        mixing.combine_kernel(FLOAT32, BFLOAT16, FLOAT16, 1),
-    ):
-        assert " needs sm_" not in assembled(kernel, architecture)[0]

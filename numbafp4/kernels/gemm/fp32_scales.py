@@ -1,61 +1,74 @@
-"""Float32 factors for a product's sums, from an operand's scales: `[matrices, spans of K, rows]`."""
+"""Turning an operand's scales into the fp32 scales that multiply a product's sums."""
 
-import functools
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from numba import float32, int64
 
-from numbafp4.arithmetic.primitives import i32, multiply
+from numbafp4.arithmetic.primitives import ceil_div, i32, multiply
 from numbafp4.arithmetic.scales import multiplier_for
 from numbafp4.compat import import_cuda
 from numbafp4.formats import BlockFormat
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.operands import Packed
-from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
+from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
 cuda = import_cuda()
 
+# A thread takes this many of a row's scales, which share a sector of memory.
 _RUN = 4
 
 
-@functools.cache
-def factors_kernel(format: BlockFormat, with_scales: bool, gain: float) -> OldKernel:
-    multiplier_of, has_global_scale, boost = multiplier_for(format), format.has_global_scale, np.float32(gain)
-
-    def find_factors(
-        scales: Items,
-        global_scales: Items,
-        factors: Items,
-        rows: int,
-        spans: int,
-        height: int,
-        scale_rows: int,
-        matrix_step: int,
-        span_step: int,
-        count: int,
-    ) -> None:
-        """A thread takes a run of a row's scales, which share a sector of memory."""
-        runs = (spans + _RUN - 1) // _RUN
-        for index in range(cuda.grid(1), count, cuda.gridsize(1)):
-            (matrix, run), row = divmod(index // rows, runs), index % rows
-            shared = global_scales[matrix] if has_global_scale else np.float32(1)
-            source, target = (matrix * scale_rows + row // height) * spans, matrix * matrix_step + row
-            for span in range(run * _RUN, min((run + 1) * _RUN, spans)):
-                factor = multiplier_of(i32(scales[source + span]), shared) if with_scales else shared
-                factors[target + span * span_step] = multiply(factor, boost)
-
-    arrays = [pointer_to(dtype) for dtype in (np.uint8 if format.scale else np.int32, np.float32, np.float32)]
-    return OldKernel(f"factors {format} {with_scales} {gain}", find_factors, (*arrays, *[INT64] * 7), THREADS)
+class Params(NamedTuple):
+    scales: Annotated[Items, "scale_dtype"]
+    global_scales: Annotated[Items, np.float32]
+    out: Annotated[Items, np.float32]
+    gain: float32
+    matrices: int64
+    rows: int64
+    spans: int64
+    rows_per_scale: int64
+    scale_rows: int64
+    matrix_step: int64
+    span_step: int64
 
 
-def fill_factors(
-    queue: Queue, packed: Packed, with_scales: bool, gain: float, factors: DeviceArray, steps: tuple[int, int]
+@dataclass(frozen=True)
+class Fp32Scales:
+    format: BlockFormat
+    with_blocks: bool
+    launch_config = LaunchConfig(THREADS)
+
+    @property
+    def scale_dtype(self) -> type:
+        return np.uint8 if self.format.scale else np.int32
+
+
+@cuda.jit
+def find_fp32_scales(spec: Fp32Scales, params: Params) -> None:
+    rows, spans, runs = params.rows, params.spans, ceil_div(params.spans, _RUN)
+    for index in range(cuda.grid(1), params.matrices * runs * rows, cuda.gridsize(1)):
+        (matrix, run), row = divmod(index // rows, runs), index % rows
+        shared = params.global_scales[matrix] if spec.format.has_global_scale else np.float32(1)
+        source = (matrix * params.scale_rows + row // params.rows_per_scale) * spans
+        target = matrix * params.matrix_step + row
+        for span in range(run * _RUN, min((run + 1) * _RUN, spans)):
+            scale = shared
+            if spec.with_blocks:
+                scale = multiplier_for(spec.format)(i32(params.scales[source + span]), shared)
+            params.out[target + span * params.span_step] = multiply(scale, params.gain)
+
+
+def fill_fp32_scales(
+    queue: Queue, packed: Packed, with_blocks: bool, gain: float, out: DeviceArray, matrix_step: int
 ) -> None:
-    """Without `with_scales` they are the global scales alone. `steps` are between matrices and spans."""
-    blocking = packed.blocking
-    spans = blocking.blocks_across if with_scales else 1
-    count = blocking.matrices * -(-spans // _RUN) * blocking.rows
-    sizes = (blocking.rows, spans, blocking.rows_per_scale, blocking.scale_rows, *steps, count)
-    kernel = factors_kernel(blocking.format, with_scales, gain)
-    queue.launch(kernel, blocks_for(count, queue.gpu), packed.scales, packed.global_scale, factors, *sizes)
+    """Write `gain` times the global scales, and the blocks' too if asked. `out` is `[..., spans, rows]`."""
+    blocking, span_step = packed.blocking, out.shape[-1]
+    spans = blocking.blocks_across if with_blocks else 1
+    sizes = (blocking.matrices, blocking.rows, spans, blocking.rows_per_scale, blocking.scale_rows)
+    params = Params(packed.scales, packed.global_scale, out, gain, *sizes, matrix_step, span_step)
+    blocks = blocks_for(blocking.matrices * ceil_div(spans, _RUN) * blocking.rows, queue.gpu)
+    queue.launch(Kernel(find_fp32_scales, Fp32Scales(blocking.format, with_blocks)), blocks, params)

@@ -1,19 +1,19 @@
-"""Rearranging packed weights into slabs."""
+"""Rearranging packed weights into the atoms that `layout` describes. A thread makes a word."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from numba import int64
 
 from numbafp4.arithmetic.packing import code_in_row
-from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.arithmetic.primitives import Int, ceil_div, i32
 from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
-from numbafp4.device.specialise import compiled, inline
+from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import E4M3, E8M0
-from numbafp4.kernels.gemm.fp32_scales import fill_factors
+from numbafp4.kernels.gemm.fp32_scales import fill_fp32_scales
 from numbafp4.kernels.gemm.layout import (
     ATOM_K,
     ATOM_N,
@@ -28,7 +28,7 @@ from numbafp4.kernels.gemm.layout import (
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.operands import Packed
-from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
+from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -37,101 +37,113 @@ cuda = import_cuda()
 _STAGING_BYTES = 64 << 20
 
 
-def _readers(codes: Codes) -> tuple[Callable[..., Int], Callable[..., Int]]:
-    """`scale_at(source, row, column)` and `codes_at(source, row, column)`: those of one register.
+class PackedRows(NamedTuple):
+    """An operand as `quantize` packs it, with a one-byte scale for each `block` of a row."""
 
-    `row` is negative for a channel past the last. Codes past the edges are zero, whatever the padding holds.
-    """
-    bits, has_scales, is_e4m3 = codes.element.bits, codes.scale is not None, codes.scale == E4M3
-    sign, max_code, count = 1 << bits - 1, codes.element.max_code, 2 if bits == 4 else 4
-    spacing, ordinary_scale = 4 if bits == 4 else 8, 0x38 if is_e4m3 else 64
+    data: Annotated[Items, np.uint8]
+    scales: Annotated[Items, np.uint8]
+    k: int64
+    row_bytes: int64
+    block: int64
+    row_scales: int64
 
-    @inline
-    def scale_at(source: Any, row: int, column: int) -> Int:
-        _, scales, _, k, _, width = source
-        if not has_scales or row < 0 or column >= k:
-            return i32(ordinary_scale)
-        return i32(scales[row * ((k + width - 1) // width) + column // width])
 
-    @inline
-    def codes_at(source: Any, row: int, column: int) -> Int:
-        data, _, header, k, row_bytes, _ = source
-        scale, joined = scale_at(source, row, column), i32(0)
+def rows_of(packed: Packed) -> PackedRows:
+    k, block = packed.blocking.shape[-1], span_of(packed.blocking)
+    return PackedRows(packed.data, packed.scales, k, packed.data.shape[-1], block, ceil_div(k, block))
+
+
+@inline
+def scale_at(source: PackedRows, row: Int, column: Int, padding: Int) -> Int:
+    """Return the scale of a code, or `padding` for a negative row or a column past the last."""
+    if row < 0 or column >= source.k:
+        return i32(padding)
+    return i32(source.scales[row * source.row_scales + column // source.block])
+
+
+class Params(NamedTuple):
+    source: PackedRows
+    header: Annotated[Items, np.int32]
+    words: Annotated[Items, np.int32]
+    total: int64
+    n: int64
+    k_atoms: int64
+
+
+@dataclass(frozen=True)
+class Repack:
+    """Its methods take the rows of a lane's two channels. A channel past the last has a negative row."""
+
+    codes: Codes
+    launch_config = LaunchConfig(THREADS)
+
+    @property
+    def ordinary_scale(self) -> int:
+        return 0x38 if self.codes.scale == E4M3 else 64
+
+    @device
+    def register(self, params: Params, row: Int, column: Int) -> Int:
+        """Return the codes of one register. Those past the edges are zero, whatever the padding holds."""
+        bits, sign = self.codes.element.bits, 1 << self.codes.element.bits - 1
+        count, spacing = (2, 4) if bits == 4 else (4, 8)
+        source, joined, is_void, flip = params.source, i32(0), False, 0
         # A stored scale has no sign and is never zero, so the codes take those on.
-        is_void = (scale & 0x7F) in (0, 0x7F) if is_e4m3 else scale == 0xFF
-        for i in range(0 if row < 0 or is_void else min(count, k - column)):
-            code = code_in_row(data, row * row_bytes, column + i, bits) ^ (
-                sign if is_e4m3 and scale >> 7 else 0
-            )
-            if code & (sign - 1) > max_code:
-                header[0] = 1
+        if self.codes.scale is not None:
+            scale = scale_at(source, row, column, self.ordinary_scale)
+            is_void = (scale & 0x7F) in (0, 0x7F) if self.codes.scale == E4M3 else scale == 0xFF
+            flip = sign if self.codes.scale == E4M3 and scale >> 7 else 0
+        for i in range(0 if row < 0 or is_void else min(count, source.k - column)):
+            code = code_in_row(source.data, row * source.row_bytes, column + i, bits) ^ flip
+            if code & (sign - 1) > self.codes.element.max_code:
+                params.header[0] = 1
             joined = i32(joined | (code & (sign - 1) | (code & sign) << spacing - bits) << spacing * i)
         return joined
 
-    return scale_at, codes_at
+    @device
+    def code_word(self, params: Params, rows: tuple, start: Int, index: Int) -> Int:
+        if self.codes.element.bits == 4:
+            column = start + index % 4 * 16 + index // 4 % 4 * 2
+            pairs = tuple(self.register(params, rows[i % 2], column + i // 2 * 8) for i in unrolled(4))
+            return pack_fragment(*pairs)
+        column = start + index // 128 * 32 + index % 4 // 2 * 16 + index // 4 % 4 * 4
+        return self.register(params, rows[index % 2], column)
 
-
-@functools.cache
-def repack_kernel(codes: Codes) -> OldKernel:
-    (scale_at, codes_at), store_scale = _readers(codes), compiled(codes.store_scale)
-    quarter_words, code_words = codes.fragment_bytes // 4, codes.code_bytes // 4
-    slab_words, scale_words = 4 * quarter_words, max(codes.scale_words, 1)
-    block, is_narrow = codes.block, codes.element.bits == 4
-    small_from = codes.placement if codes.scale == E8M0 else 0
-
-    @inline
-    def code_word(source: Any, rows: Any, start: int, index: int) -> Int:
-        first, second = rows
-        if is_narrow:
-            near = start + index % 4 * 16 + index // 4 % 4 * 2
-            low = codes_at(source, first, near), codes_at(source, second, near)
-            return pack_fragment(*low, codes_at(source, first, near + 8), codes_at(source, second, near + 8))
-        return codes_at(
-            source, rows[index % 2], start + index // 128 * 32 + index % 4 // 2 * 16 + index // 4 % 4 * 4
-        )
-
-    @inline
-    def scale_word(source: Any, rows: Any, start: int, index: int) -> Int:
+    @device
+    def scale_word(self, params: Params, rows: tuple, start: Int, index: Int) -> Int:
         word = i32(0)
         for byte in range(4):
-            stored = store_scale(scale_at(source, rows[byte % 2], start + (index * 2 + byte // 2) * block))
-            if stored < small_from:
-                source[2][0] = 1
+            column = start + (index * 2 + byte // 2) * self.codes.block
+            scale = scale_at(params.source, rows[byte % 2], column, self.ordinary_scale)
+            stored = self.codes.store_scale(scale)
+            if self.codes.scale == E8M0 and stored < self.codes.placement:
+                params.header[0] = 1
             word = i32(word | stored << 8 * byte)
         return word
 
-    def repack_words(
-        data: Items,
-        scales: Items,
-        header: Items,
-        words: Items,
-        count: int,
-        n: int,
-        k: int,
-        depth: int,
-        row_bytes: int,
-        width: int,
-    ) -> None:
-        strips, source = (n + ATOM_N - 1) // ATOM_N, (data, scales, header, k, row_bytes, width)
-        for position in range(cuda.grid(1), count, cuda.gridsize(1)):
-            # Neighbouring slabs here go along K, where the rows that they read continue.
-            in_slab, along = position % slab_words, position // slab_words % depth
-            quarter, index = divmod(in_slab, quarter_words)
-            expert, strip = divmod(position // slab_words // depth, strips)
-            pair = index % 128 // 16 if index < code_words else (index - code_words) // scale_words
-            channel = strip * ATOM_N + quarter * WARP_N + 2 * pair
-            rows = (
-                expert * n + channel if channel < n else -1,
-                expert * n + channel + 1 if channel + 1 < n else -1,
-            )
-            if index < code_words:
-                word = code_word(source, rows, along * ATOM_K, index)
-            else:
-                word = scale_word(source, rows, along * ATOM_K, (index - code_words) % scale_words)
-            words[((expert * depth + along) * strips + strip) * slab_words + in_slab] = word
 
-    arrays = [pointer_to(dtype) for dtype in (np.uint8, np.uint8, np.int32, np.int32)]
-    return OldKernel(f"repack {codes}", repack_words, (*arrays, *[INT64] * 6), THREADS)
+@inline
+def _rows_of_lane(n: Int, expert: Int, channel: Int) -> tuple:
+    return tuple(expert * n + channel + i if channel + i < n else -1 for i in unrolled(2))
+
+
+@cuda.jit
+def repack_words(spec: Repack, params: Params) -> None:
+    atom_words, code_words = spec.codes.atom_bytes // 4, spec.codes.code_bytes // 4
+    n_blocks = ceil_div(params.n, ATOM_N)
+    for position in range(cuda.grid(1), params.total, cuda.gridsize(1)):
+        # Neighbouring atoms here go along K, where the rows that they read continue.
+        atom, in_atom = divmod(position, atom_words)
+        (expert, n_block), k_atom = divmod(atom // params.k_atoms, n_blocks), atom % params.k_atoms
+        fragment, index = divmod(in_atom, atom_words // 4)
+        first = n_block * ATOM_N + fragment * WARP_N
+        if spec.codes.scale is None or index < code_words:
+            rows = _rows_of_lane(params.n, expert, first + index % 128 // 16 * 2)
+            word = spec.code_word(params, rows, k_atom * ATOM_K, index)
+        else:
+            pair, index = divmod(index - code_words, spec.codes.scale_words)
+            rows = _rows_of_lane(params.n, expert, first + 2 * pair)
+            word = spec.scale_word(params, rows, k_atom * ATOM_K, index)
+        params.words[((expert * params.k_atoms + k_atom) * n_blocks + n_block) * atom_words + in_atom] = word
 
 
 def size_of(blocking: Blocking) -> int:
@@ -141,14 +153,12 @@ def size_of(blocking: Blocking) -> int:
 def repack(queue: Queue, packed: Packed, buffer: DeviceArray) -> None:
     """Fill the buffer. Host weights go up a few experts at a time, through one staging area."""
     layout, parts = layout_of(packed.blocking), [part for part in packed[1:] if part is not None]
-    queue.fill(buffer.reinterpret((HEADER_BYTES,)), 0)
-    queue.fill(
-        buffer.reinterpret((layout.nbytes - layout.fp32_scales_start,), offset=layout.fp32_scales_start), 0
-    )
+    buffer = buffer.reinterpret((layout.nbytes,), np.uint8)
+    queue.fill(buffer[:HEADER_BYTES,], 0)
+    queue.fill(buffer[layout.fp32_scales_start :,], 0)
     if isinstance(packed.data, DeviceArray):
-        _repack_experts(
-            queue, Packed(packed.blocking, *[contiguous(queue, part) for part in parts]), layout, buffer, 0
-        )
+        resident = Packed(packed.blocking, *[contiguous(queue, part) for part in parts])
+        _repack_experts(queue, resident, layout, buffer, 0)
         return
     step = min(layout.experts, max(1, _STAGING_BYTES // max(packed.data[0].nbytes, 1)))
     staging = [queue.temporary((step, *part.shape[1:]), part.dtype.newbyteorder("=")) for part in parts]
@@ -162,22 +172,12 @@ def repack(queue: Queue, packed: Packed, buffer: DeviceArray) -> None:
 
 
 def _repack_experts(queue: Queue, packed: Packed, layout: Layout, buffer: DeviceArray, first: int) -> None:
-    (experts, n, k), codes, channels = packed.blocking.shape, layout.codes, layout.n_blocks * ATOM_N
+    (experts, n, _), codes, channels = packed.blocking.shape, layout.codes, layout.n_blocks * ATOM_N
     start = HEADER_BYTES + first * layout.expert_bytes
     words = buffer.reinterpret((experts * layout.expert_bytes // 4,), np.int32, start)
-    sizes = (words.size, n, k, layout.k_atoms, packed.data.shape[-1], span_of(packed.blocking))
-    queue.launch(
-        repack_kernel(codes),
-        blocks_for(words.size, queue.gpu),
-        packed.data,
-        packed.scales,
-        buffer,
-        words,
-        *sizes,
-    )
+    params = Params(rows_of(packed), buffer, words, words.size, n, layout.k_atoms)
+    queue.launch(Kernel(repack_words, Repack(codes)), blocks_for(words.size, queue.gpu), params)
     if layout.span:
-        per_expert = layout.spans * channels
-        factors = buffer.reinterpret(
-            (experts * per_expert,), np.float32, layout.fp32_scales_start + 4 * first * per_expert
-        )
-        fill_factors(queue, packed, codes.scale is None, codes.shortfall, factors, (per_expert, channels))
+        start = layout.fp32_scales_start + 4 * first * layout.spans * channels
+        scales = buffer.reinterpret((experts, layout.spans, channels), np.float32, start)
+        fill_fp32_scales(queue, packed, codes.scale is None, codes.shortfall, scales, layout.spans * channels)

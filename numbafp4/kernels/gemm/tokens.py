@@ -9,7 +9,7 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.formats import E0M3
-from numbafp4.kernels.gemm.fp32_scales import fill_factors
+from numbafp4.kernels.gemm.fp32_scales import fill_fp32_scales
 from numbafp4.kernels.gemm.layout import FP32_SCALE_SPAN, WHOLE, Codes, Layout, span_of
 from numbafp4.kernels.gemm.product import Tokens
 from numbafp4.kernels.gemm.scaled_rows import scaled_rows
@@ -19,20 +19,18 @@ from numbafp4.operands import Packed
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
-# A tile reads the factors of all its width, even past the last row.
-_SPARE_FACTORS = 256
+# A tile reads the fp32 scales of all its width, even past the last row.
+_SPARE_SCALES = 256
 
 
 def suits_tensor_cores(x: DeviceArray | Packed, layout: Layout) -> bool:
-    """Whether all float32 scales change only where a kernel can apply them to its sums."""
-    spans = [layout.span] + (
-        [span_of(x.blocking)] if isinstance(x, Packed) and not x.blocking.format.scale else []
-    )
-    return all(span in (0, FP32_SCALE_SPAN, WHOLE) for span in spans)
+    """Say whether all float32 scales change only where a kernel can apply them to its sums."""
+    x_span = span_of(x.blocking) if isinstance(x, Packed) and not x.blocking.format.scale else 0
+    return {x_span, layout.span} <= {0, FP32_SCALE_SPAN, WHOLE}
 
 
 def multiply_for(x: Blocking, codes: Codes, architecture: str) -> Multiply:
-    """The instruction that takes both operands' codes as they are, or else bfloat16's."""
+    """Return the instruction that takes both operands' codes as they are, or else bfloat16's."""
     scale, elements = x.format.scale, (codes.element, x.format.element)
     types = Multiply(codes.element.name, x.format.element.name, scale.name if scale else None)
     if scale != codes.scale or (not scale and any(element.bits != 8 for element in elements)):
@@ -54,32 +52,30 @@ def rotated(queue: Queue, x: DeviceArray) -> DeviceArray:
 
 
 def decoded(queue: Queue, x: Packed, dtype: np.dtype = FLOAT32) -> DeviceArray:
-    """As they were quantised: rotated values stay rotated."""
+    """Return the values as they were quantised: rotated values stay rotated."""
     values = queue.temporary(x.blocking.shape, dtype)
     casts.dequantize(queue, x[1:], dataclasses.replace(x.blocking, hadamard=False), values.ndim - 1, values)
     return values
 
 
 def unrounded(queue: Queue, x: Packed, types: Multiply, codes: Codes) -> Tokens:
-    """Codes times one-byte scales are exact in bfloat16, and float32 scales become factors."""
-    format, rows, factors = x.blocking.format, math.prod(x.blocking.shape[:-1]), None
+    """Return quantised tokens exactly: bfloat16 holds codes times one-byte scales, and fp32 scales wait."""
+    format, rows, fp32_scales = x.blocking.format, math.prod(x.blocking.shape[:-1]), None
     x = Packed(x.blocking, *[part and convert.contiguous(queue, part) for part in x[1:]])
     if format.has_global_scale or not format.scale:
         spans = 1 if format.scale else x.blocking.blocks_across
-        factors = queue.temporary((spans, rows + _SPARE_FACTORS), FLOAT32)
-        # The weights' factors make up for a shortfall that only decoding them has.
+        fp32_scales = queue.temporary((spans, rows + _SPARE_SCALES), FLOAT32)
+        # The weights' fp32 scales make up for a shortfall that only decoding them has.
         gain = 1 / codes.shortfall if types.scale else 1.0
-        fill_factors(queue, x, not format.scale, gain, factors, (x.blocking.rows, factors.shape[1]))
+        fill_fp32_scales(queue, x, not format.scale, gain, fp32_scales, x.blocking.rows)
     if types != BF16:
-        return Tokens(scaled_rows(queue, x, types) if types.scale else x.data, types, factors)
+        return Tokens(scaled_rows(queue, x, types) if types.scale else x.data, types, fp32_scales)
     if format.has_global_scale:
-        plain = dataclasses.replace(
-            format, name=f"{format.name} without its global scale", has_global_scale=False
-        )
+        plain = dataclasses.replace(format, has_global_scale=False)
         x = Packed(dataclasses.replace(x.blocking, format=plain), x.data, x.scales)
     if format.scale:
         values = decoded(queue, x, BFLOAT16)
     else:
         values = queue.temporary(x.blocking.shape, BFLOAT16)
         casts.decode(queue, x.data, format.element, values)
-    return Tokens(values, BF16, factors)
+    return Tokens(values, BF16, fp32_scales)
