@@ -17,6 +17,7 @@ from numbafp4.arithmetic.primitives import (
     i32,
     maximum,
     minimum,
+    multiply,
     select,
 )
 from numbafp4.device.specialise import inline
@@ -51,6 +52,17 @@ def saturated(result: Float, a: Float, b: Float) -> Float:
         maximum(magnitude_bits(a), magnitude_bits(b)) < INFINITY
     )
     return float_of(select(overflowed, bits_of(result) - 1, bits_of(result)))
+
+
+@inline
+def split_scale(scale: Float) -> tuple[Float, Float]:
+    """Return a power of two from 2**-100 to 2**100, by which any code multiplies exactly, and the rest.
+
+    With the power in its weights and the rest applied to its sums, a product rounds as if the whole scale
+    came last, but overflows and underflows only where a product of the true weights would.
+    """
+    power = minimum(maximum(bits_of(scale) & INFINITY, 127 - 100 << 23), 127 + 100 << 23)
+    return float_of(power), multiply(scale, float_of((2 * 127 << 23) - power))
 
 
 @inline

@@ -213,6 +213,7 @@ def _shuffled_bytes(builder: Any, value: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(value, value, _vector(_I32, len(order))(order))
 
 
+@functools.cache
 def code_loader(bits: int) -> Any:
     """`load(array, index)`: a whole vector of packed codes, from the byte at `index`."""
     size, starts = bits * LANES // 8, [lane * bits for lane in range(LANES)]

@@ -1,81 +1,71 @@
 """Decoding a stretch of one channel's weights into the panel that the product reads."""
 
-import functools
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.packing import code_in_row
-from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, multiply
+from numbafp4.arithmetic.primitives import Float, bits_of, ceil_div, float_of, multiply
 from numbafp4.cpu.lanes import HAS_LOOK_UP, LANES, code_loader, lane_numbers, load, look_up, store
-from numbafp4.device.specialise import inline
-from numbafp4.formats import BlockFormat, ElementFormat
+from numbafp4.device.specialise import device
+from numbafp4.formats import BlockFormat
 
 # Blocks of these widths get loops of their own.
 UNROLLED_WIDTHS = (16, 32)
 
 
-def _vector_decoder(element: ElementFormat) -> Callable[[Int, Float], Float]:
-    """`decode(codes, scale)`."""
-    decode = decoder(element)
+@dataclass(frozen=True)
+class RowDecoder:
+    format: BlockFormat
+    known_width: int  # the block's, or 0 if only the call knows it
 
-    @inline
-    def by_magnitude(codes: Int, scale: Float) -> Float:
-        """Flipping a code's four bits into the top sets the sign, and undoes the table's own flips."""
-        table = float_of(bits_of(multiply(decode(lane_numbers()), scale)) ^ lane_numbers() << 28)
+    @device
+    def decode(self, data: Any, row_start: int, column: int, scale: Float) -> Float:
+        """Return a vector of weights under one scale."""
+        bits, decode = self.format.element.bits, decoder(self.format.element)
+        codes = code_loader(bits)(data, row_start + (column * bits >> 3))
+        if bits > 4 or not HAS_LOOK_UP:
+            return multiply(decode(codes), scale)
+        values = multiply(decode(lane_numbers()), scale)
+        if LANES == 16:  # one vector holds the value of every code
+            return look_up(values, codes)
+        # Flipping a code's four bits into the top sets the sign, and undoes the table's own flips.
+        table = float_of(bits_of(values) ^ lane_numbers() << 28)
         return float_of(bits_of(look_up(table, codes)) ^ codes << 28)
 
-    if element.bits > 4 or not HAS_LOOK_UP:
-        return inline(lambda codes, scale: multiply(decode(codes), scale))
-    if LANES == 16:  # one vector holds the value of every code
-        return inline(lambda codes, scale: look_up(multiply(decode(lane_numbers()), scale), codes))
-    return by_magnitude
+    @device
+    def decode_row(self, weights: Any, channel: int, gain: Float, start: int, depth: int, row: Any) -> None:
+        """Write `gain` times a stretch of weights to `row`, with zeros after it up to a whole vector.
 
-
-@functools.cache
-def row_decoder(format: BlockFormat, known_width: int) -> Callable[..., None]:
-    """`decode(weights, channel, start, depth, panel, at)`, with zeros after it up to a whole vector.
-
-    `weights` is `(data, scales, width, room)`, where `room` holds a float for each block of a stretch, and
-    `scales` has a row for each channel. `known_width` is the block's, or 0.
-    """
-    bits, decode, decode_vector = (
-        format.element.bits,
-        decoder(format.element),
-        _vector_decoder(format.element),
-    )
-    decode_scale, load_codes = decoder(format.scale) if format.scale else float_of, code_loader(bits)
-
-    @inline
-    def decode_row(weights: Any, channel: int, start: int, depth: int, panel: Any, at: int) -> None:
-        data, scales, width, room = weights
+        `weights` is `(data, scales, width, room)`, where `scales` has a row for each channel, and `room`
+        holds a float for each block of a stretch.
+        """
+        element, known_width = self.format.element, self.known_width
+        decode_scale = decoder(self.format.scale) if self.format.scale else float_of
+        (data, scales, width, room), (panel, at) = weights, row
         width = known_width or width
         first, row_start = start // width, channel * data.shape[1]
         blocks, done = (start + depth - 1) // width + 1 - first, 0
         for block in range(0, blocks, LANES):
             stored = load(scales, channel * scales.shape[1] + first + block, blocks - block)
-            store(room, block, LANES, decode_scale(stored))
+            store(room, block, LANES, multiply(decode_scale(stored), gain))
         if known_width:
             done = depth // known_width * known_width
             for block in range(depth // known_width):
                 scale = room[np.uint64(block)]
                 for vector in range(known_width // LANES):
                     column = block * known_width + vector * LANES
-                    codes = load_codes(data, row_start + ((start + column) * bits >> 3))
-                    store(panel, at + column, LANES, decode_vector(codes, scale))
+                    store(panel, at + column, LANES, self.decode(data, row_start, start + column, scale))
         elif width % LANES == 0 or blocks == 1:
             done = depth // LANES * LANES
             for block in range(blocks):
-                begin = (first + block) * width - start
+                begin, scale = (first + block) * width - start, room[block]
                 for column in range(max(begin, 0), min(begin + width, done), LANES):
-                    codes = load_codes(data, row_start + ((start + column) * bits >> 3))
-                    store(panel, at + column, LANES, decode_vector(codes, room[block]))
+                    store(panel, at + column, LANES, self.decode(data, row_start, start + column, scale))
         for column in range(done, depth):
-            value = decode(code_in_row(data[channel], 0, start + column, bits))
+            value = decoder(element)(code_in_row(data[channel], 0, start + column, element.bits))
             panel[at + column] = multiply(value, room[(start + column) // width - first])
-        for column in range(depth, (depth + LANES - 1) // LANES * LANES):
+        for column in range(depth, ceil_div(depth, LANES) * LANES):
             panel[at + column] = 0
-
-    return decode_row

@@ -115,3 +115,16 @@ def test_empty_sizes(device, rng, format, block):
     for rows, n, k in [(0, 4, 32), (3, 0, 32), (3, 4, 0)]:
         q, x = (exact_operand(rng, shape, format, block) for shape in ((1, n, k), (rows, k)))
         assert_exact_product(nf.grouped_gemm(x, nf.prepare(q, device=device), counts=[rows]), x, q, [rows])
+
+
+@pytest.mark.parametrize(
+    ("format", "block"), [("nvfp4", None), ("fp8_e5m2", None), ("fp8", "row"), ("fp8", 128)]
+)
+@pytest.mark.parametrize(("x_size", "w_size"), [(1e36, 1e-10), (1e-10, 1e36), (1e-30, 1e30), (1e30, 1e-32)])
+def test_sums_overflow_only_where_the_true_products_do(device, rng, format, block, x_size, w_size):
+    """A scale that waited for the end would leave the sums of large inputs and whole codes infinite."""
+    q = nf.quantize(w_size * rng.standard_normal((1, N, K)), format, block=block)
+    x = np.float32(x_size * rng.standard_normal((2, K)))
+    y = nf.grouped_gemm(x, q, counts=[2], compute_dtype=np.float32, device=device)
+    assert np.isfinite(y).all()
+    assert_close_product(y, x, q, [2], compute_dtype=np.float32)
