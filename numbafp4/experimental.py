@@ -7,6 +7,7 @@ the library's own, so run `numbafp4 selftest` first and compare your kernel with
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numba
@@ -20,7 +21,7 @@ from numbafp4.device.specialise import inline
 from numbafp4.formats import E0M3, E8M0, element_format
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.context import CallContext, Operand
-from numbafp4.runtime.kernel import INT64, OldKernel
+from numbafp4.runtime.kernel import INT64, Kernel, LaunchConfig
 from numbafp4.runtime.views import DeviceArray, is_contiguous
 
 __all__ = ["PatchedKernel", "encoder", "kernel", "multiplier"]
@@ -78,6 +79,33 @@ def _unscaled(types: mma.Multiply) -> Callable[..., tuple]:
     return inline(lambda sums, a, b: multiply(sums, a, b, 0, 0))
 
 
+@dataclass(frozen=True)
+class _Signature:
+    types: tuple[Any, ...]
+    launch_config: LaunchConfig
+
+
+class _UserKernel(Kernel):
+    """A plain function of arrays and numbers, passed as Numba itself would pass them."""
+
+    is_ours = False
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @functools.cached_property
+    def parameters(self) -> tuple[Any, ...]:
+        slots: list[np.dtype] = []
+        for kind in self.spec.types:
+            is_array = isinstance(kind, numba.types.Array)
+            slots += [INT64] * (5 + 2 * kind.ndim) if is_array else [np.dtype(kind.name)]
+        return tuple(slots)
+
+    def for_numba(self) -> tuple[Callable[..., None], list[Any]]:
+        return self.function, list(self.spec.types)
+
+
 class PatchedKernel:
     """What `kernel` makes. `patched[blocks, threads](*arguments)` launches it, with a stream third if wanted.
 
@@ -88,7 +116,6 @@ class PatchedKernel:
         if not callable(function):
             raise TypeError(f"kernel takes a function, not {function!r}")
         self._function = getattr(function, "py_func", function)
-        self._kernels: dict[tuple, OldKernel] = {}
 
     def __getitem__(self, grid: tuple) -> Callable[..., None]:
         if not isinstance(grid, tuple) or len(grid) not in (2, 3):
@@ -101,21 +128,12 @@ class PatchedKernel:
             raise ValueError(f"architecture must be one of {', '.join(ARCHITECTURES)}, not {architecture!r}")
         return toolchain.build(self._kernel(_checked(arguments), threads), architecture)
 
-    def _kernel(self, arguments: list[Any], threads: Any) -> OldKernel:
+    def _kernel(self, arguments: list[Any], threads: Any) -> Kernel:
         if compat.SIMULATED:
             raise RuntimeError("Numba's simulator cannot run or compile a patched kernel")
         toolchain.find_toolchain()
-        threads, signature = _size(threads, "threads", 1024), tuple(map(_numba_type, arguments))
-        if (signature, threads) not in self._kernels:
-            slots = [
-                [INT64] * (5 + 2 * a.view.ndim) if isinstance(a, Operand) else [a.dtype] for a in arguments
-            ]
-            parameters = tuple(slot for group in slots for slot in group)
-            described = OldKernel(
-                self._function.__name__, self._function, parameters, threads, signature=signature
-            )
-            self._kernels[signature, threads] = described
-        return self._kernels[signature, threads]
+        config = LaunchConfig(_size(threads, "threads", 1024))
+        return _UserKernel(self._function, _Signature(tuple(map(_numba_type, arguments)), config))
 
     def _launch(self, blocks: int, threads: Any, stream: Any, *arguments: Any) -> None:
         checked = _checked(arguments)

@@ -1,17 +1,21 @@
 """Each warp-wide instruction's model gives what the instruction does, on the same random words."""
 
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from numbafp4.arithmetic.primitives import bits_of, float_of, i32
+from numbafp4.compat import import_cuda
 from numbafp4.device.ptx import copies, mma, packed, warp
 from numbafp4.device.ptx.architectures import FROM_ADA
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.words import clamped, permute_bytes
 from numbafp4.device.specialise import inline
 from numbafp4.runtime.devices import open_queue
-from numbafp4.runtime.kernel import ADDRESS, OldKernel
+from numbafp4.runtime.kernel import Address, Kernel, LaunchConfig
 from tests.machine import ModelQueue
 
 pytestmark = pytest.mark.gpu
@@ -21,19 +25,34 @@ load, store = load_words("global", 4), store_words("global", 4)
 load_shared, store_shared = load_words("shared", 4), store_words("shared", 4)
 
 
-def assert_model_is_right(name, step, words):
-    """`step(a, b, c, address)` makes four words from a thread's three fours, which start at `address`."""
+class Params(NamedTuple):
+    source: Address
+    target: Address
 
-    def kernel(source, target):
-        index = warp.block_index() * THREADS + warp.thread_index()
-        at = source + 48 * index
-        store(target + 16 * index, step(load(at), load(at + 16), load(at + 32), at))
+
+@dataclass(frozen=True)
+class Trial:
+    step: Any
+    launch_config = LaunchConfig(THREADS, 32 * THREADS)
+
+    def __repr__(self):
+        return f"Trial({self.step.__qualname__})"
+
+
+@import_cuda().jit
+def run_step(spec, params: Params):
+    index = warp.block_index() * THREADS + warp.thread_index()
+    at = params.source + 48 * index
+    store(params.target + 16 * index, spec.step(load(at), load(at + 16), load(at + 32), at))
+
+
+def assert_model_is_right(step, words):
+    """`step(a, b, c, address)` makes four words from a thread's three fours, which start at `address`."""
 
     def run(queue):
         result = np.zeros((BLOCKS * THREADS, 4), np.int32)
         target = queue.resident(result)
-        described = OldKernel(f"test of {name}", kernel, (ADDRESS, ADDRESS), THREADS, 32 * THREADS)
-        queue.launch(described, BLOCKS, queue.resident(words), target)
+        queue.launch(Kernel(run_step, Trial(step)), BLOCKS, Params(queue.resident(words), target))
         queue.download(target, result)
         return result
 
@@ -66,13 +85,13 @@ def test_mma(rng, words, types):
         d = multiply((float_of(c[0]), float_of(c[1]), float_of(c[2]), float_of(c[3])), a, (b[0], b[1]), 0, 0)
         return bits_of(d[0]), bits_of(d[1]), bits_of(d[2]), bits_of(d[3])
 
-    assert_model_is_right(f"mma {types}", step, words)
+    assert_model_is_right(step, words)
 
 
 @pytest.mark.parametrize("name", ["s8", "u8"])
 def test_integer_mma(words, name):
     multiply = mma.multiply(mma.Multiply(name, name))
-    assert_model_is_right(f"mma {name}", inline(lambda a, b, c, _: multiply(c, a, (b[0], b[1]), 0, 0)), words)
+    assert_model_is_right(inline(lambda a, b, c, _: multiply(c, a, (b[0], b[1]), 0, 0)), words)
 
 
 def test_ldmatrix(words):
@@ -82,7 +101,7 @@ def test_ldmatrix(words):
         warp.sync_threads(0, THREADS)
         return mma.load_matrices(shared_base() + 16 * (b[0] & THREADS - 1))
 
-    assert_model_is_right("ldmatrix", step, words)
+    assert_model_is_right(step, words)
 
 
 def test_asynchronous_copies(words):
@@ -101,7 +120,7 @@ def test_asynchronous_copies(words):
         wait_for_all()
         return first[0], first[1], first[2], i32(first[3] ^ load_shared(own + 16)[0])
 
-    assert_model_is_right("cp.async", step, words)
+    assert_model_is_right(step, words)
 
 
 def test_shuffles(words):
@@ -114,7 +133,7 @@ def test_shuffles(words):
             i32(warp.warp_sum(a[3] >> 5) ^ warp.warp_maximum(b[3])),
         )
 
-    assert_model_is_right("shuffles", step, words)
+    assert_model_is_right(step, words)
 
 
 def test_packed_arithmetic(words):
@@ -126,10 +145,10 @@ def test_packed_arithmetic(words):
         pairs = i32(packed.pack_bf16x2(x, y) ^ packed.pack_f16x2(x, y))
         return low(a[0], b[0]), high(a[1], b[1]), permute_bytes(a[2], b[2] & 0xFFFF), pairs
 
-    assert_model_is_right("packed", step, words)
+    assert_model_is_right(step, words)
 
 
 def test_clamping(words):
     words[:4, 0], limit = np.float32([np.nan, -np.inf, -0.0, np.inf]).view(np.int32), np.float32(30)
     step = inline(lambda a, b, c, _: (bits_of(clamped(limit, float_of(a[0]))), a[1], a[2], a[3]))
-    assert_model_is_right("clamp", step, words)
+    assert_model_is_right(step, words)

@@ -3,14 +3,17 @@
 import functools
 import io
 import re
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
+from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.assembly import B32, instruction
 from numbafp4.device.ptx.memory import load_words, store_words
 from numbafp4.device.ptx.warp import thread_index
 from numbafp4.runtime import toolchain
-from numbafp4.runtime.kernel import ADDRESS, OldKernel
+from numbafp4.runtime.kernel import Address, Kernel, LaunchConfig
 
 _NAMES = [f"{letter}{i}" for letter in "dab" for i in range(4)]
 _SUMS = "{d0, d1, d2, d3}"
@@ -43,26 +46,37 @@ def decode(name):
     return f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, a2; cvt.rn.f16x2.{name}x2 d1, h0; }}"
 
 
+_INPUTS = " ".join(f"mov.b32 {name}, ${i};" for i, name in enumerate(_NAMES))
+_OUTPUTS = " ".join(f"mov.b32 ${i}, d{i};" for i in range(4))
+
+
+@instruction(
+    f"{{ .reg .b32 {', '.join(_NAMES)}; {_INPUTS} INSTRUCTIONS {_OUTPUTS} }}",
+    updates=B32 * 4,
+    takes=(B32 * 4, B32 * 4),
+)
+def _placeholder(d, a, b):
+    raise NotImplementedError
+
+
+class Words(NamedTuple):
+    words: Address
+
+
+@dataclass(frozen=True)
+class _OneWarp:
+    launch_config = LaunchConfig(32)
+
+
+def _template(spec, params: Words):
+    """Its instructions update `d0` to `d3` from `a0` to `b3`, all words that it loads."""
+    load, at = load_words("global", 4), params.words + 48 * thread_index()
+    store_words("global", 4)(at, _placeholder(load(at), load(at + 16), load(at + 32)))
+
+
 @functools.cache
 def template():
-    """A kernel whose instructions update `d0` to `d3` from `a0` to `b3`, all words that it loads."""
-    inputs = " ".join(f"mov.b32 {name}, ${i};" for i, name in enumerate(_NAMES))
-    outputs = " ".join(f"mov.b32 ${i}, d{i};" for i in range(4))
-    load, store = load_words("global", 4), store_words("global", 4)
-
-    @instruction(
-        f"{{ .reg .b32 {', '.join(_NAMES)}; {inputs} INSTRUCTIONS {outputs} }}",
-        updates=B32 * 4,
-        takes=(B32 * 4, B32 * 4),
-    )
-    def placeholder(d, a, b):
-        raise NotImplementedError
-
-    def kernel(words):
-        at = words + 48 * thread_index()
-        store(at, placeholder(load(at), load(at + 16), load(at + 32)))
-
-    return OldKernel("patcher's test", kernel, (ADDRESS,), 32)
+    return Kernel(import_cuda().jit(_template), _OneWarp())
 
 
 @functools.cache
