@@ -182,13 +182,25 @@ class _Folder(ast.NodeTransformer):
         return node
 
     def visit_Assign(self, node: ast.Assign) -> Any:
-        targets = [part for target in node.targets for part in getattr(target, "elts", [target])]
-        are_new = all(isinstance(name, ast.Name) and self.assignments[name.id] == 1 for name in targets)
-        uses_record = any(getattr(part, "id", None) in self.fixed for part in ast.walk(node.value))
-        if not (are_new and uses_record and self.is_static(node.value)):
-            return self.generic_visit(node)
-        exec(compile(ast.Module([node], []), "<static>", "exec"), self.scope, self.fixed)
-        return ast.Pass()
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                pairs = [pair for pair in zip(targets, values, strict=True) if not self.binds(*pair)]
+                targets[:], values[:] = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+                return self.generic_visit(node) if pairs else ast.Pass()
+            case ast.Assign([target], value) if self.binds(target, value):
+                return ast.Pass()
+        return self.generic_visit(node)
+
+    def binds(self, target: ast.expr, value: ast.expr) -> bool:
+        """Make an assignment now if it gives static names, and say whether it did."""
+        names = getattr(target, "elts", [target])
+        are_new = all(isinstance(name, ast.Name) and self.assignments[name.id] == 1 for name in names)
+        uses_record = any(getattr(part, "id", None) in self.fixed for part in ast.walk(value))
+        if not (are_new and uses_record and self.is_static(value)):
+            return False
+        module = ast.Module([ast.copy_location(ast.Assign([target], value), target)], [])
+        exec(compile(module, "<static>", "exec"), self.scope, self.fixed)
+        return True
 
     def visit_If(self, node: ast.If) -> Any:
         taken, node.test = self.truth(node.test)

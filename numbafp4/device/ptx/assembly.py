@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -19,12 +19,15 @@ class Operand:
     constraint: str
     scalar: Any
     count: int | None = None
+    is_array: bool = False  # they come from `registers`, and are updated where they are
 
     def __mul__(self, count: int) -> "Operand":
         return replace(self, count=count)
 
     @property
     def numba_type(self) -> Any:
+        if self.is_array:
+            return types.CPointer(self.scalar)
         return self.scalar if self.count is None else types.UniTuple(self.scalar, self.count)
 
     @property
@@ -64,12 +67,14 @@ def instruction(
     """Declare the decorated function, which is the instruction's model, to compile to `text`.
 
     `$0, $1, ...` number the result's registers and then those of `takes`. An operand that the
-    instruction `updates` in place is the function's first argument and its result. A `pure`
-    instruction may be moved, merged or dropped; any other keeps its order with memory accesses.
+    instruction `updates` in place is the function's first argument and, unless it is an array, its
+    result. A `pure` instruction may be moved, merged or dropped; any other keeps its order with memory
+    accesses.
     """
     result = gives or updates
     operands = (updates, *takes) if updates else takes
-    signature = (result.numba_type if result else types.void)(*[o.numba_type for o in operands])
+    returned = result.numba_type if result and not result.is_array else types.void
+    signature = returned(*[operand.numba_type for operand in operands])
     constraints = [f"={result.constraint}"] * result.registers if result else []
     constraints += [operand.constraint for operand in takes for _ in range(operand.registers)]
     constraints += [str(tied) for tied in range(updates.registers)] if updates else []
@@ -93,7 +98,15 @@ def instruction(
                 return context.get_dummy_value()
             if result.count is None:
                 return call
-            registers = _registers(builder, call, result) if result.count > 1 else [call]
+            registers = (
+                [builder.extract_value(call, i) for i in range(result.count)] if result.count > 1 else [call]
+            )
+            if result.is_array:
+                for register, item in zip(
+                    registers, _items(builder, arguments[0], result.count), strict=True
+                ):
+                    builder.store(register, item)
+                return context.get_dummy_value()
             return context.make_tuple(builder, result.numba_type, registers)
 
         lower_on_gpu(model, signature, generate)
@@ -105,11 +118,6 @@ def instruction(
 def register_list(first: int, count: int) -> str:
     """`{$first, ...}`, PTX's spelling of a vector operand."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
-
-
-def no_model() -> NoReturn:
-    """The body of Hopper's asynchronous instructions, which only hardware runs."""
-    raise NotImplementedError("this instruction runs only on a GPU")
 
 
 def check_architecture(ptx: str, architecture: str) -> None:
@@ -133,7 +141,13 @@ def stand_ins(ptx: str) -> list[Spelling]:
 def _registers(builder: Any, value: Any, operand: Operand) -> list[Any]:
     if operand.count is None:
         return [value]
+    if operand.is_array:
+        return [builder.load(item) for item in _items(builder, value, operand.count)]
     return [builder.extract_value(value, i) for i in range(operand.count)]
+
+
+def _items(builder: Any, pointer: Any, count: int) -> list[Any]:
+    return [builder.gep(pointer, [ir.IntType(32)(i)]) for i in range(count)]
 
 
 def _llvm_result(context: Any, result: Operand | None) -> Any:

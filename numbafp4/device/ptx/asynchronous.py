@@ -2,37 +2,37 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
-from numbafp4.arithmetic.primitives import Int
+import numpy as np
+
+from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.ptx.architectures import FROM_HOPPER, HOPPER
-from numbafp4.device.ptx.assembly import B32, B64, instruction, no_model
-
-# Numba cannot declare an aligned by-value parameter, so the compiler adds this one to a kernel's text.
-TENSOR_MAP_PARAMETER = ".param .align 64 .b8 tensor_map[128]"
+from numbafp4.device.ptx.assembly import B32, B64, instruction
+from numbafp4.device.ptx.machine import Barrier, Block, ModelFault, Phase, current_thread
 
 _COMPLETES_ON_BARRIER = "shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
 @instruction("mbarrier.init.shared::cta.b64 [$0], $1;", takes=(B32, B32), on=FROM_HOPPER)
 def barrier_init(barrier: Int, arrivals: Int) -> None:
-    no_model()
+    current_thread.get().block.barriers[int(barrier)] = Barrier(int(arrivals))
 
 
 @instruction("fence.proxy.async.shared::cta;", on=FROM_HOPPER)
 def fence_async_proxy() -> None:
     """Make this thread's writes to shared memory visible to the copy engine."""
-    no_model()
 
 
 @instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", takes=(B32,), on=FROM_HOPPER)
 def barrier_arrive(barrier: Int) -> None:
-    no_model()
+    _arrive(int(barrier), 0)
 
 
 @instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", takes=(B32, B32), on=FROM_HOPPER)
 def barrier_expect(barrier: Int, size: Int) -> None:
     """Arrive, and hold the phase open until copies have delivered `size` bytes."""
-    no_model()
+    _arrive(int(barrier), int(size))
 
 
 @instruction(
@@ -41,7 +41,11 @@ def barrier_expect(barrier: Int, size: Int) -> None:
     on=FROM_HOPPER,
 )
 def barrier_wait(barrier: Int, parity: Int) -> None:
-    no_model()
+    """Wait until the last phase to complete has this parity. Before the first, that is 1."""
+    thread = current_thread.get()
+    state = thread.block.barrier(int(barrier))
+    thread.wait_until(lambda: state.completed % 2 != parity, f"the mbarrier at {barrier:#x}")
+    thread.seen[int(barrier)], thread.acquired = state.completed, Phase(int(barrier), state.completed)
 
 
 @instruction(
@@ -55,7 +59,7 @@ def barrier_wait(barrier: Int, parity: Int) -> None:
 )
 def cache_policy(read_once: Int) -> Int:
     """For `copy_bytes`. What is read once is evicted from L2 first, which leaves room for the rest."""
-    no_model()
+    return read_once
 
 
 @instruction(
@@ -64,7 +68,10 @@ def cache_policy(read_once: Int) -> Int:
     on=FROM_HOPPER,
 )
 def copy_bytes(target: Int, source: Int, size: Int, barrier: Int, policy: Int) -> None:
-    no_model()
+    thread = current_thread.get()
+    if (target | source | size) % 16:
+        raise ModelFault(f"misaligned copy of {size} bytes from {source:#x} to {target:#x}")
+    _land(thread.block, target, thread.memory("global", int(source), int(size)), barrier)
 
 
 @instruction(
@@ -74,7 +81,7 @@ def copy_bytes(target: Int, source: Int, size: Int, barrier: Int, policy: Int) -
 )
 def copy_box(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) -> None:
     """Copy one box of a matrix; what lies outside the matrix arrives as zeros."""
-    no_model()
+    _land(current_thread.get().block, target, _box(tensor_map, column, row, target), barrier)
 
 
 @instruction(
@@ -85,7 +92,8 @@ def copy_box(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) 
 )
 def copy_box_to_pair(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) -> None:
     """The same, to that place and that barrier in both blocks of a cluster, for one reading of L2."""
-    no_model()
+    for partner in current_thread.get().block.cluster:
+        _land(partner, target, _box(tensor_map, column, row, target), barrier)
 
 
 @instruction(
@@ -96,7 +104,8 @@ def copy_box_to_pair(target: Int, tensor_map: Int, column: Int, row: Int, barrie
 )
 def barrier_arrive_in_pair(barrier: Int, block: Int) -> None:
     """At that barrier in block 0 or 1 of the cluster. A higher number does nothing."""
-    no_model()
+    if block < 2:
+        current_thread.get().block.cluster[block].barrier(int(barrier)).update(1, 0)
 
 
 @instruction(
@@ -105,23 +114,22 @@ def barrier_arrive_in_pair(barrier: Int, block: Int) -> None:
 )
 def sync_cluster() -> None:
     """Until every thread of the cluster is here, and can use the barriers that the others initialised."""
-    no_model()
-
-
-@instruction("{ .reg .u64 t; mov.u64 t, tensor_map; cvta.param.u64 $0, t; }", gives=B64, pure=True)
-def tensor_map_address() -> Int:
-    no_model()
+    thread = current_thread.get()
+    cluster = thread.block.cluster
+    thread.gather(("cluster", 0), len(cluster) * len(thread.block.threads), host=cluster[0])
 
 
 @instruction("prefetch.tensormap [$0];", takes=(B64,), on=FROM_HOPPER)
 def prefetch_tensor_map(tensor_map: Int) -> None:
-    no_model()
+    """Start fetching the map, so that the first copy need not wait for it."""
 
 
 @instruction("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", gives=B32, on=FROM_HOPPER)
 def elected() -> Int:
     """1 in a single lane of the warp, in a way that tells ptxas so."""
-    no_model()
+    thread = current_thread.get()
+    thread.exchange(None)
+    return i32(thread.lane == 0)
 
 
 @instruction("griddepcontrol.wait;", on=FROM_HOPPER)
@@ -140,6 +148,45 @@ def set_registers(direction: str, count: int) -> Callable[[], None]:
 
     @instruction(f"setmaxnreg.{direction}.sync.aligned.u32 {count};", on=HOPPER)
     def setmaxnreg() -> None:
-        no_model()
+        thread = current_thread.get()
+        block, gain = thread.block, count - (1 << 16) // len(thread.block.threads) // 8 * 8
+        if (gain > 0) != (direction == "inc") and gain:
+            raise ModelFault(f"setmaxnreg.{direction} to {count} goes the wrong way")
+        thread.wait_until(lambda: block.spare_registers >= gain, "registers")
+        block.spare_registers -= gain
 
     return setmaxnreg
+
+
+def _arrive(barrier: int, bytes_due: int) -> None:
+    """For models. An arrival announces what the thread has stored, and releases what it has read."""
+    thread = current_thread.get()
+    while thread.stores:
+        thread.block.mark_filled(*thread.stores.pop(), barrier, thread.acquired)
+    state = thread.block.barrier(barrier)
+    thread.arrived_in[barrier] = state.completed
+    state.update(1, bytes_due)
+
+
+def _land(block: Block, target: Int, content: np.ndarray, barrier: Int) -> None:
+    """For models. A copy lands at once, since readers are checked by what they have waited for."""
+    block.view(int(target), content.size)[:] = content
+    block.mark_filled(int(target), content.size, int(barrier), current_thread.get().acquired)
+    block.barrier(int(barrier)).update(0, -content.size)
+
+
+def _box(matrix: Any, column: Int, row: Int, target: Int) -> np.ndarray:
+    """For models: a box's bytes, swizzled for their place in shared memory."""
+    if target % 128:
+        raise ModelFault(f"misaligned box at {target:#x}")
+    box, size = np.zeros((matrix.box_rows, 128), np.uint8), min(2 * int(matrix.columns - column), 128)
+    for i in range(min(matrix.box_rows, matrix.rows - row) if size > 0 else 0):
+        start = matrix.array.pointer + int(row + i) * matrix.pitch + 2 * int(column)
+        box[i, :size] = current_thread.get().memory("global", start, size)
+    return swizzle(box, int(target)).reshape(-1)
+
+
+def swizzle(rows: np.ndarray, address: int) -> np.ndarray:
+    """For models: apply or undo the swizzle of rows of 128 bytes, which XORs address bits 7-9 into 4-6."""
+    order = np.arange(8) ^ (address // 128 + np.arange(len(rows)))[:, None] % 8
+    return np.take_along_axis(rows.reshape(-1, 8, 16), order[..., None], axis=1).reshape(-1, 128)

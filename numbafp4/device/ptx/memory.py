@@ -22,11 +22,11 @@ def shared_base() -> Int:
     return 0
 
 
-def _items(space: str, address: Int, dtype: Any, count: int = 1) -> np.ndarray:
+def _items(space: str, address: Int, dtype: Any, count: int = 1, writes: bool = False) -> np.ndarray:
     size = np.dtype(dtype).itemsize * count
     if address % size:
         raise ValueError(f"misaligned access of {size} bytes at {address:#x}")
-    return current_thread.get().memory(space, int(address), size).view(dtype)
+    return current_thread.get().memory(space, int(address), size, writes).view(dtype)
 
 
 def _vector(words: int) -> str:
@@ -52,14 +52,15 @@ def store_words(space: str, words: int) -> Callable[[Int, tuple], None]:
 
     @instruction(text, takes=(_ADDRESS[space], B32 * words))
     def store(address: Int, values: tuple) -> None:
-        _items(space, address, np.int32, words)[:] = [i32(value) for value in values]
+        _items(space, address, np.int32, words, writes=True)[:] = [i32(value) for value in values]
 
     return store
 
 
 @functools.cache
-def load_integer(dtype: np.dtype) -> Callable[[Int], Int]:
+def load_integer(dtype: Any) -> Callable[[Int], Int]:
     """`load(address)`: one global item, extended to 64 bits."""
+    dtype = np.dtype(dtype)
     letter = "s" if dtype.kind == "i" else "u"
 
     @instruction(f"ld.global.{letter}{8 * dtype.itemsize} $0, [$1];", takes=(B64,), gives=B64)

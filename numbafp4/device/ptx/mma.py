@@ -12,7 +12,6 @@ from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, FROM_ADA
 from numbafp4.device.ptx.assembly import B32, F32, Spelling, instruction, register_list
 from numbafp4.device.ptx.machine import current_thread
-from numbafp4.device.specialise import inline
 from numbafp4.formats import ELEMENT_FORMATS
 
 _PLAIN = {"bf16": BFLOAT16, "s8": np.int8, "u8": np.uint8}
@@ -79,7 +78,7 @@ def multiply(types: Multiply) -> Callable[[tuple, tuple, tuple, Int, Int], tuple
     (opcode, spellings), kind = _spelled(types), B32 if types.is_integer else F32
     operands = [register_list(*run) for run in ((0, 4), (4, 4), (8, 2), (0, 4))]
     operands += ["$10, {0, 0}, $11, {0, 0}"] if types.scale else []
-    text, takes = f"{opcode} {', '.join(operands)};", (B32 * 4, B32 * 2, *[B32] * (2 if types.scale else 0))
+    text, takes = f"{opcode} {', '.join(operands)};", (B32 * 4, B32 * 2, B32, B32)
 
     @instruction(text, updates=kind * 4, takes=takes, on=types.architectures, spellings=spellings)
     def mma(sums: tuple, *registers: Any) -> tuple:
@@ -89,7 +88,7 @@ def multiply(types: Multiply) -> Callable[[tuple, tuple, tuple, Int, Int], tuple
         totals = own.reshape(4) + sums
         return tuple(i32(totals.astype(np.int64)) if types.is_integer else totals.astype(np.float32))
 
-    return mma if types.scale else inline(lambda sums, a, b, a_scales, b_scales: mma(sums, a, b))
+    return mma
 
 
 def _spelled(types: Multiply) -> tuple[str, tuple[Spelling, ...]]:
@@ -113,15 +112,20 @@ def _spelled(types: Multiply) -> tuple[str, tuple[Spelling, ...]]:
 
 def _product(types: Multiply, lanes: list[Any]) -> np.ndarray:
     a_words, b_words, *scales = zip(*lanes, strict=True)
-    a, b = _matrix(types, types.a, a_words), _matrix(types, types.b, b_words)
+    a, b = operand_matrix(types, types.a, a_words), operand_matrix(types, types.b, b_words)
     if types.scale:
         a, b = a * _scales(types, scales[0], 2), b * _scales(types, scales[1], 1)
     return np.einsum("mk,nk->mn", a, b)
 
 
-def _matrix(types: Multiply, name: str, registers: Any) -> np.ndarray:
+def operand_matrix(types: Multiply, name: str, registers: Any) -> np.ndarray:
+    """For models: the values in every lane's registers of one operand, by row or column and then by K."""
     words = np.array(registers, np.int64).astype(np.int32).reshape(8, 4, 2, -1)  # g, t, half, eight rows
-    rows = np.ascontiguousarray(words.transpose(3, 0, 2, 1)).reshape(-1, 8)
+    return operand_values(types, name, np.ascontiguousarray(words.transpose(3, 0, 2, 1)).reshape(-1, 8))
+
+
+def operand_values(types: Multiply, name: str, rows: np.ndarray) -> np.ndarray:
+    """For models: the values that rows of bytes stand for."""
     if name in _PLAIN:
         return rows.view(_PLAIN[name]).astype(np.float64)
     element, held = ELEMENT_FORMATS[name], rows.view(np.uint8).astype(np.int64)

@@ -12,12 +12,12 @@ def thread_index() -> Int:
 
 @instruction("mov.u32 $0, %ctaid.x;", gives=B32, pure=True)
 def block_index() -> Int:
-    return i32(current_thread.get().block)
+    return i32(current_thread.get().block.index)
 
 
 @instruction("mov.u32 $0, %nctaid.x;", gives=B32, pure=True)
 def block_count() -> Int:
-    return i32(current_thread.get().blocks)
+    return i32(current_thread.get().block.blocks)
 
 
 @instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", takes=(B32, B32), gives=B32)
@@ -52,7 +52,9 @@ def warp_sum(value: Int) -> Int:
 @instruction("bar.sync $0, $1;", takes=(B32, B32))
 def sync_threads(barrier: Int, count: Int) -> None:
     """Wait until `count` threads, in whole warps, have reached the numbered barrier."""
-    current_thread.get().meet(int(barrier), int(count))
+    thread = current_thread.get()
+    thread.stores.clear()
+    thread.gather(("barrier", int(barrier)), int(count))
 
 
 @instruction("bar.warp.sync -1;")

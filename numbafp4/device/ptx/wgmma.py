@@ -1,12 +1,18 @@
-"""Hopper's warpgroup matrix multiply. Accumulators are tuples, so they live in registers."""
+"""Hopper's warpgroup matrix multiply. Its model sums exactly, where FP8 hardware keeps about 14 bits."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.ptx.architectures import HOPPER
-from numbafp4.device.ptx.assembly import B32, F32, Operand, instruction, no_model, register_list
-from numbafp4.device.ptx.mma import BF16, Multiply
+from numbafp4.device.ptx.assembly import B32, F32, Operand, instruction, register_list
+from numbafp4.device.ptx.asynchronous import swizzle
+from numbafp4.device.ptx.machine import current_thread
+from numbafp4.device.ptx.mma import BF16, Multiply, operand_matrix, operand_values
 from numbafp4.device.specialise import inline
 
 # A descriptor's high word: the 128-byte swizzle, and 1024 bytes from one group of eight rows to the next.
@@ -22,19 +28,21 @@ def describe_rows(address: Int) -> Int:
 @instruction("wgmma.wait_group.sync.aligned 0;", on=HOPPER)
 def wait() -> None:
     """Until every multiply that the warp started has finished."""
-    no_model()
+    multiplies = current_thread.get().multiplies
+    while multiplies:
+        multiplies.pop(0)()
 
 
 @functools.cache
-def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[tuple, tuple, Int, Int], tuple]:
-    """`sums = multiply(sums, a, b, choice)` starts one committed group of four multiplies.
+def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[Any, tuple, Int, Int], None]:
+    """`multiply(acc, a, b, choice)` starts one committed group of four multiplies.
 
     Each takes 64 rows by 32 bytes of K from four registers of `a`, and the next 32 bytes of the
     `widths[choice]` rows that `b` describes. If `fresh`, the sums start from zero. A narrower width leaves
     the last sums alone. Jumping to the width here, instead of having a loop for each, keeps a kernel small
     and quick to compile.
     """
-    steps, size, kind = 4, widths[-1] // 2, B32 if types.is_integer else F32
+    steps, size = 4, widths[-1] // 2
     suffix = f"k{types.depth}.{'s32' if types.is_integer else 'f32'}.{types.a}.{types.b}"
     signs_and_transposition = "" if types.is_integer else ", 1, 1, 0" if types == BF16 else ", 1, 1"
     descriptor, choice = f"${size + 4 * steps}", f"${size + 4 * steps + 1}"
@@ -54,19 +62,47 @@ def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[tuple, tu
         lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")
     text = "\n".join(["{", *lines, "DONE: }"])
 
-    @instruction(text, updates=kind * size, takes=(B32 * (4 * steps), B32, B32), on=HOPPER)
-    def wgmma(sums: tuple, a: tuple, b: Int, choice: Int) -> tuple:
-        no_model()
+    @instruction(text, updates=_accumulators(size, types.is_integer), takes=(B32 * 16, B32, B32), on=HOPPER)
+    def wgmma(acc: Any, a: tuple, b: Int, choice: Int) -> None:
+        # The model spoils the sums at once and reads `b` as late as it may, so a missing wait shows.
+        thread, address, own = current_thread.get(), (int(b) & 0x3FFF) << 4, acc[: widths[choice] // 2]
+        before, own[:] = np.zeros_like(own) if fresh else own.copy(), -1 if types.is_integer else np.nan
+        thread.memory("shared", address, 128)
+
+        def finish() -> None:
+            thread.memory("shared", address, 128)
+            g, t = divmod(thread.lane, 4)
+            sums = thread.combine(a, functools.partial(_product, types, address, widths[choice]))
+            totals = before + sums[g::8].reshape(2, -1, 4, 2)[:, :, t].transpose(1, 0, 2).reshape(-1)
+            own[:] = i32(totals.astype(np.int64)) if types.is_integer else totals
+
+        thread.multiplies.append(finish)
 
     return wgmma
 
 
-@functools.cache
-def pin(registers: Operand) -> Callable[[tuple], tuple]:
-    """`values = pin(values)` emits nothing, but no use of the values can move across it."""
+def _product(types: Multiply, address: int, width: int, lanes: list[tuple]) -> np.ndarray:
+    """For the model: one warp's 16 x `width` sums.
 
-    @instruction("", updates=registers)
-    def pinned(values: tuple) -> tuple:
-        return values
+    A tile may be wider than the rows that were copied, so a later row that is not ready only spoils its sums.
+    """
+    thread = current_thread.get()
+    rows = swizzle(thread.block.view(address, 128 * width).reshape(width, 128), address)
+    rows[[bool(thread.fault_in_reading(address + 128 * row)) for row in range(width)]] = 0xFF
+    steps = [operand_matrix(types, types.a, [a[i : i + 4] for a in lanes]) for i in range(0, 16, 4)]
+    return np.einsum("mk,nk->mn", np.hstack(steps), operand_values(types, types.b, rows))
+
+
+def _accumulators(count: int, are_integers: bool) -> Operand:
+    return dataclasses.replace(B32 if are_integers else F32, count=count, is_array=True)
+
+
+@functools.cache
+def pin(count: int, are_integers: bool) -> Callable[[Any], None]:
+    """`pin(acc)` emits nothing, but no use of the accumulators can move across it."""
+
+    @instruction("", updates=_accumulators(count, are_integers))
+    def pinned(acc: Any) -> None:
+        """Only the compiler needs this."""
 
     return pinned
