@@ -1,0 +1,246 @@
+"""Decoders turn a k_tile of weights in shared memory into the A operands of its four multiplies.
+
+`layout.py` says how the codes lie. Each method takes the address of the warp's fragment in the k_tile's first
+atom, the thread's lane among its readers, and the bytes from one atom to the next along K.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numbafp4.arithmetic.primitives import Int, i32, select
+from numbafp4.device.ptx.memory import load_words
+from numbafp4.device.ptx.mma import BF16, Multiply
+from numbafp4.device.ptx.packed import multiply_by_half
+from numbafp4.device.ptx.words import permute_bytes
+from numbafp4.device.specialise import device, inline, unrolled
+from numbafp4.formats import E4M3
+from numbafp4.kernels.gemm.layout import (
+    ATOM_K,
+    E4M3_TOP_BITS,
+    STEP_BYTES,
+    Codes,
+    channel_bytes,
+    unpack_fragment,
+)
+
+_BOTH, _EACH_BYTE = 0x00010001, 0x01010101
+_SIGNS, _EXPONENTS = 0x8000 * _BOTH, 0x7F80 * _BOTH
+NO_SCALE_WORDS = (np.int32(0),) * 4
+
+
+@dataclass(frozen=True)
+class Decoder:
+    codes: Codes
+    types: Multiply  # the weights are `a`
+
+    @property
+    def k_atoms(self) -> int:
+        """The atoms in a k_tile."""
+        return 4 * self.types.depth // ATOM_K
+
+    @property
+    def k_tile_bytes(self) -> int:
+        """The size of one n_block's weights."""
+        return self.k_atoms * self.codes.atom_bytes
+
+    @property
+    def for_special_values(self) -> "Decoder | None":
+        """The slower decoder, if any, for weights whose header says that they have special values."""
+        return None
+
+    @device
+    def operands(self, fragment: Int, lane: Int, atom_step: Int) -> tuple:
+        """Return four registers for each of the four multiplies."""
+        raise NotImplementedError
+
+    @device
+    def scale_words(self, fragment: Int, lane: Int, atom_step: Int) -> tuple:
+        """Return a word for each multiply, which is ignored unless the instruction applies scales."""
+        if not self.types.scale:
+            return NO_SCALE_WORDS
+        first = fragment + self.codes.code_bytes + i32((lane & -4) * self.codes.scale_words)
+        steps = 4 // self.k_atoms
+        return tuple(
+            self.scale_word(first + i // steps * atom_step, i % steps, lane & 1) for i in unrolled(4)
+        )
+
+    @device
+    def scale_word(self, address: Int, step: int, channel: Int) -> Int:
+        stored, word = load_words("shared", self.codes.scale_words)(address), i32(0)
+        for byte in unrolled(self.types.depth // self.types.block):
+            block = (step + byte) * self.types.block // self.codes.block
+            scale = i32(stored[block // 2] >> block % 2 * 16 + 8 * channel & 0xFF)
+            word = i32(word | self.codes.restore_scale(scale) << 8 * byte)
+        return word
+
+
+@dataclass(frozen=True)
+class RawBytes(Decoder):
+    """Gives 8-bit and 6-bit codes to multiplies that take them as they are."""
+
+    @device
+    def operands(self, fragment: Int, lane: Int, atom_step: Int) -> tuple:
+        own, load = fragment + i32(16 * lane), load_words("shared", 4)
+        words = (
+            load(own) + load(own + STEP_BYTES) + load(own + atom_step) + load(own + atom_step + STEP_BYTES)
+        )
+        if self.codes.element.bits == 8:
+            return words
+        return tuple(
+            i32(words[i] & 0x1F * _EACH_BYTE | words[i] >> 2 & 0x20 * _EACH_BYTE) for i in unrolled(16)
+        )
+
+
+@dataclass(frozen=True)
+class RawNibbles(Decoder):
+    """Gives 4-bit codes to multiplies that take them two to a byte, or else in the middle of a byte."""
+
+    @device
+    def operands(self, fragment: Int, lane: Int, atom_step: Int) -> tuple:
+        halves = tuple(self.half_step(fragment, lane, atom_step, i) for i in unrolled(8))
+        return tuple(halves[i // 2][i % 2] for i in unrolled(16))
+
+    @device
+    def half_step(self, fragment: Int, lane: Int, atom_step: Int, i: int) -> tuple[Int, Int]:
+        if self.types.is_packed:  # a block's codes are out of order, so `scaled_rows` orders `x` to match
+            return _run_of_four(fragment + i // 2 * atom_step + i % 2 * 8 + i32(2 * (lane & 2)), lane)
+        first, second = _run_of_four(fragment + i // 4 * atom_step + i % 4 * 4, lane)
+        shift, mask = 2 * (lane & 2), 0x0F * _EACH_BYTE
+        return i32((first >> shift & mask) << 2), i32((second >> shift & mask) << 2)
+
+
+@inline
+def _run_of_four(block: Int, lane: Int) -> tuple[Int, Int]:
+    """Return a word for each channel, whose byte `j` has its codes `4 * (lane % 2) + j` and eight further."""
+    at = block + i32(16 * (lane & -4) + 32 * (lane & 1))
+    near = channel_bytes(load_words("shared", 1)(at)[0])
+    far = channel_bytes(load_words("shared", 1)(at + 16)[0])
+    return tuple(i32((near[i] | near[i] >> 8) & 0xFFFF | (far[i] | far[i] >> 8) << 16) for i in unrolled(2))
+
+
+@dataclass(frozen=True)
+class ToBf16(Decoder):
+    """Places each code's bits in a bfloat16, and scales two at a time with one packed multiply."""
+
+    types: Multiply = BF16
+    has_special_values: bool = False
+
+    @property
+    def for_special_values(self) -> Decoder | None:
+        is_needed = self.codes.may_have_special_values
+        return dataclasses.replace(self, has_special_values=True) if is_needed else None
+
+    @property
+    def scaler(self) -> Any:
+        if self.codes.scale is None:
+            return ConstantScaler(self.codes.placement)
+        if self.codes.scale == E4M3:
+            return E4m3Scaler()
+        return LargeE8m0Scaler(self.codes.placement) if self.has_special_values else E8m0Scaler()
+
+    def block_of(self, register: int) -> int:
+        return register // 4 // max(self.codes.block // 16, 1) if self.codes.scale else 0
+
+    @device
+    def operands(self, fragment: Int, lane: Int, atom_step: Int) -> tuple:
+        placed, count = self.placed(fragment, lane), self.codes.scale_words
+        first_scale = fragment + i32((lane & -4) * count) + self.codes.code_bytes
+        scales = load_words("shared", count)(first_scale) if count else NO_SCALE_WORDS
+        return tuple(
+            self.scaler.apply(placed[i], scales[self.block_of(i) // 2], self.block_of(i) % 2, i % 2)
+            for i in unrolled(16)
+        )
+
+    @device
+    def placed(self, fragment: Int, lane: Int) -> tuple:
+        """Return the sixteen registers, each worth its two values times `2**-codes.placement`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class NibblesToBf16(ToBf16):
+    @device
+    def placed(self, fragment: Int, lane: Int) -> tuple:
+        a, b, c, d = load_words("shared", 4)(fragment + i32(16 * lane))
+        pairs = unpack_fragment(a) + unpack_fragment(b) + unpack_fragment(c) + unpack_fragment(d)
+        if self.codes.element.mantissa_bits < 3:
+            return pairs
+        # One bit lower, an integer lies in the subnormals and the first binade, which share a step.
+        return tuple(i32(pairs[i] - ((pairs[i] & 0x01C0 * _BOTH) >> 1)) for i in unrolled(16))
+
+
+@dataclass(frozen=True)
+class BytesToBf16(ToBf16):
+    """Bytes lie four to a thread along K, where bfloat16 takes two: so a thread reads two others' words."""
+
+    @device
+    def placed(self, fragment: Int, lane: Int) -> tuple:
+        near = fragment + i32(16 * (lane & -4 | (lane & 3) >> 1))
+        words = tuple(load_words("shared", 4)(near + i // 2 * STEP_BYTES + i % 2 * 32) for i in unrolled(4))
+        selector = 0x9180 + 0x2222 * (lane & 1)  # extends each of two bytes with its sign
+        return tuple(
+            self.placed_pair(permute_bytes(words[step // 2 * 2 + i // 2][step % 2 * 2 + i % 2], selector))
+            for step in unrolled(4)
+            for i in unrolled(4)
+        )
+
+    @device
+    def placed_pair(self, extended: Int) -> Int:
+        element = self.codes.element
+        shift = 7 - element.mantissa_bits
+        magnitudes, headroom = (0x7F << shift) * _BOTH, (0x8000 - (element.max_code + 1 << shift)) * _BOTH
+        pair = i32((extended << shift) & (_SIGNS | magnitudes))
+        if self.has_special_values and element.has_nan:
+            # A code above the largest carries into the sign bit, and gets a full exponent.
+            return i32(pair | ((((pair & magnitudes) + headroom) & _SIGNS) >> 15) * 0x7F80)
+        return pair
+
+
+# A scaler's `word` holds both channels' stored scales for two blocks, and `half` says which block is meant.
+
+
+@inline
+def _times(pair: Int, factors: Int, half: int) -> Int:
+    return multiply_by_half(1)(pair, factors) if half else multiply_by_half(0)(pair, factors)
+
+
+@dataclass(frozen=True)
+class ConstantScaler:
+    placement: int
+
+    @device
+    def apply(self, pair: Int, word: Int, half: int, channel: int) -> Int:
+        return _times(pair, (127 + min(self.placement, 127) << 7) * _BOTH, 0)
+
+
+@dataclass(frozen=True)
+class E4m3Scaler:
+    @device
+    def apply(self, pair: Int, word: Int, half: int, channel: int) -> Int:
+        moved = word >> 4 if channel else word << 4
+        return _times(pair, i32(moved & 0x0FF0 * _BOTH | E4M3_TOP_BITS * _BOTH), half)
+
+
+@dataclass(frozen=True)
+class E8m0Scaler:
+    @device
+    def apply(self, pair: Int, word: Int, half: int, channel: int) -> Int:
+        return _times(pair, i32((word >> 1 if channel else word << 7) & _EXPONENTS), half)
+
+
+@dataclass(frozen=True)
+class LargeE8m0Scaler:
+    """A large scale with the placement takes two bfloat16, and a third if the placement alone does."""
+
+    placement: int
+
+    @device
+    def apply(self, pair: Int, word: Int, half: int, channel: int) -> Int:
+        stored, excess = word >> 16 * half + 8 * channel & 0xFF, max(self.placement - 127, 0)
+        is_large = stored < self.placement
+        pair = _times(pair, i32(select(is_large, 254, stored) << 7), 0)
+        pair = _times(pair, i32(select(is_large, stored + 128 - excess, 127) << 7), 0)
+        return _times(pair, i32(select(is_large, 127 + excess, 127) << 7), 0) if excess else pair
