@@ -1,0 +1,248 @@
+"""Epilogues turn a thread's sums into output. It has two neighbouring channels, for two tokens in eight.
+
+target = epilogue.aim(params, work, n_block, thread)     before the loop along K, to start its loads early
+target = epilogue.prepare(params, target)                after that loop
+epilogue.store(target, token, even, odd)                 for every eight tokens: both channels' sums for
+                                                         the thread's even token and for its odd one
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numba import int32
+
+from numbafp4.arithmetic.activations import GPT_OSS, SWIGLU, activation
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, from_bfloat16, from_float16
+from numbafp4.arithmetic.modular import reduce_word
+from numbafp4.arithmetic.primitives import Float, Int, bits_of, ceil_div, float_of, i32, minimum, select
+from numbafp4.device.ptx.memory import load_integer, load_words, store_if_less, store_pair_if_less
+from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2
+from numbafp4.device.ptx.warp import from_lane, from_partner_lane
+from numbafp4.device.ptx.words import sigmoid
+from numbafp4.device.specialise import device, inline, unrolled
+from numbafp4.kernels.gemm.problem import Params, Work, own_channels, seat
+from numbafp4.kernels.gemm.scaling import ONES, channel_scales, token_scale
+from numbafp4.runtime.kernel import Address
+
+# An epilogue writes these, and reads a bias in any of them.
+FLOAT_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
+
+Pair = tuple[Any, Any]
+
+
+@dataclass(frozen=True)
+class TileWriter:
+    """Runs an epilogue over one n_block of a tile, after applying the tokens' scales if they have any."""
+
+    epilogue: Any
+    m: int
+    has_token_scales: bool
+
+    @property
+    def warp_loads(self) -> int:
+        return ceil_div(self.m, 32)
+
+    @device
+    def write(self, params: Params, work: Work, target: Any, thread: Int, acc: Any, first: int) -> None:
+        """Store the sums that start at `acc[first]`."""
+        target = self.epilogue.prepare(params, target)
+        if self.has_token_scales:  # the warp loads all at once: loads between stores would each wait for L2
+            row = work.row + (thread & 31)
+            held = tuple(token_scale(params.scales, 0, row, 32 * i) for i in unrolled(self.warp_loads))
+        for group in unrolled(self.m // 8):
+            if 8 * (group & -4) < work.rows:  # the same in every lane, and for four groups
+                at, token = first + 4 * group, 8 * group
+                even, odd = (acc[at], acc[at + 2]), (acc[at + 1], acc[at + 3])
+                if self.has_token_scales:
+                    lane = token % 32 + i32(2 * (thread & 3))
+                    even, odd = (
+                        _scaled(even, held[group // 4], lane),
+                        _scaled(odd, held[group // 4], lane + 1),
+                    )
+                self.epilogue.store(target, token, even, odd)
+
+
+@inline
+def _scaled(pair: Pair, held: Float, lane: Int) -> Pair:
+    scale = float_of(from_lane(bits_of(held), lane))
+    return pair[0] * scale, pair[1] * scale
+
+
+class FloatOutput(NamedTuple):
+    address: Address
+    bias: Address
+    bias_dtype: int32  # its place in FLOAT_DTYPES
+    bias_pitch: int32  # 0 if the experts share it
+
+
+class Target(NamedTuple):
+    """Where a thread's first token goes, and how many tokens exist from there on, for each channel."""
+
+    address: Int
+    pitch: Int
+    rows: tuple[Int, Int]
+    half: Int
+    scales: Pair
+    biases: Pair  # as bits until `prepare`, since converting them sooner would wait for their loads
+
+
+@dataclass(frozen=True)
+class FloatEpilogue:
+    """Applies the channels' scales, adds the bias, and stores `dtype`."""
+
+    dtype: np.dtype
+    has_channel_scales: bool
+    packs_pairs: bool  # two 16-bit neighbours share an aligned word
+
+    params: ClassVar = FloatOutput
+    halves: ClassVar = 1  # of N, that a warp reads side by side
+    channels_per_item: ClassVar = 1
+
+    @device
+    def aim(self, params: Params, work: Work, n_block: Int, thread: Int) -> Target:
+        """Find the thread's place. An n_block past the last stores nothing."""
+        out, n, half = params.out, params.problem.n, seat(thread, self.halves)[0]
+        column, channel = own_channels(n, work.n_block + n_block, thread, self.halves)
+        size = self.dtype.itemsize // self.channels_per_item
+        columns, token = n >> self.halves - 1, 2 * (thread & 3) + half
+        rows = tuple(i32(work.rows - token) if column + i < columns else i32(0) for i in unrolled(2))
+        biases = tuple(_bias_bits(out, work.expert, minimum(channel + i, n - 1)) for i in unrolled(2))
+        scales = channel_scales(params.scales, work.expert, 0, channel) if self.has_channel_scales else ONES
+        address = out.address + (work.row + token) * n * size + column * (size * self.halves)
+        return Target(address, n * size, rows, half, scales, biases)
+
+    @device
+    def prepare(self, params: Params, target: Target) -> Target:
+        biases = tuple(_bias(params.out, target.biases[i]) for i in unrolled(2))
+        return Target(target.address, target.pitch, target.rows, target.half, target.scales, biases)
+
+    @device
+    def store(self, target: Target, token: Int, even: Pair, odd: Pair) -> None:
+        self.store_token(target, token, self.finished(target, even))
+        self.store_token(target, token + 1, self.finished(target, odd))
+
+    @device
+    def finished(self, target: Target, sums: Pair) -> Pair:
+        return tuple(sums[i] * target.scales[i] + target.biases[i] for i in unrolled(2))  # type: ignore
+
+    @device
+    def store_token(self, target: Target, token: Int, values: Pair) -> None:
+        address, size = target.address + token * target.pitch, self.dtype.itemsize
+        if self.packs_pairs:
+            store_if_less(4)(address, self.packed(values[0], values[1]), token, target.rows[0])
+        else:
+            for i in unrolled(2):
+                store_if_less(size)(
+                    address + i * size, self.packed(values[i], values[i]), token, target.rows[i]
+                )
+
+    @device
+    def packed(self, low: Float, high: Float) -> Int:
+        """Return a word that starts with `low`, and also holds `high` if there is room."""
+        if self.dtype == FLOAT32:
+            return bits_of(low)
+        return pack_f16x2(low, high) if self.dtype == FLOAT16 else pack_bf16x2(low, high)
+
+
+@inline
+def _bias_bits(out: FloatOutput, expert: Int, channel: Int) -> Int:
+    if out.bias == 0:
+        return i32(0)
+    index = expert * out.bias_pitch + channel
+    if out.bias_dtype == 0:
+        return i32(load_integer("int32")(out.bias + 4 * index))
+    return i32(load_integer("uint16")(out.bias + 2 * index))
+
+
+@inline
+def _bias(out: FloatOutput, bits: Int) -> Float:
+    if out.bias_dtype == 0:
+        return float_of(bits)
+    return from_bfloat16(bits) if out.bias_dtype == 1 else from_float16(bits)
+
+
+@dataclass(frozen=True)
+class GptOssEpilogue(FloatEpilogue):
+    """Makes one item of each even channel, which is a gate, and the odd one beside it."""
+
+    channels_per_item: ClassVar = 2
+
+    @device
+    def store_token(self, target: Target, token: Int, values: Pair) -> None:
+        value, address = (
+            activation(GPT_OSS, sigmoid)(values[0], values[1]),
+            target.address + token * target.pitch,
+        )
+        store_if_less(self.dtype.itemsize)(address, self.packed(value, value), token, target.rows[0])
+
+
+@dataclass(frozen=True)
+class SwigluEpilogue(FloatEpilogue):
+    """Makes one item of each gate, in the first half of N, and its partner in the second."""
+
+    halves: ClassVar = 2
+    channels_per_item: ClassVar = 2
+
+    @device
+    def store(self, target: Target, token: Int, even: Pair, odd: Pair) -> None:
+        even, odd = self.finished(target, even), self.finished(target, odd)
+        self.store_token(
+            target, token, tuple(_swiglu(even[i], odd[i], target.half != 0) for i in unrolled(2))
+        )
+
+
+@inline
+def _swiglu(even: Float, odd: Float, is_up: bool) -> Float:
+    """Finish a channel's even token in the gate's lane, and its odd token in the partner's."""
+    other = float_of(from_partner_lane(bits_of(select(is_up, even, odd)), 16))
+    return activation(SWIGLU, sigmoid)(select(is_up, other, even), select(is_up, odd, other))
+
+
+class IntegerOutput(NamedTuple):
+    address: Address
+    moduli: Address  # for each expert, a modulus and 2**32 over it
+
+
+class IntegerTarget(NamedTuple):
+    address: Int
+    pitch: Int
+    rows: Int
+    modulus: tuple[Int, Int]
+
+
+@dataclass(frozen=True)
+class IntegerEpilogue:
+    """Stores int32 sums as they are, or with `reduces` as bytes under each expert's modulus. N is even."""
+
+    reduces: bool
+
+    params: ClassVar = IntegerOutput
+    halves: ClassVar = 1
+
+    @device
+    def aim(self, params: Params, work: Work, n_block: Int, thread: Int) -> IntegerTarget:
+        out, n, token = params.out, params.problem.n, 2 * (thread & 3)
+        size = 1 if self.reduces else 4
+        column = own_channels(n, work.n_block + n_block, thread, 1)[0]
+        modulus = load_words("global", 2)(out.moduli + 8 * work.expert) if self.reduces else (i32(0), i32(0))
+        address = out.address + ((work.row + token) * n + column) * size
+        return IntegerTarget(address, n * size, i32(work.rows - token) if column < n else i32(0), modulus)
+
+    @device
+    def prepare(self, params: Params, target: IntegerTarget) -> IntegerTarget:
+        return target
+
+    @device
+    def store(self, target: IntegerTarget, token: Int, even: Pair, odd: Pair) -> None:
+        self.store_token(target, token, even)
+        self.store_token(target, token + 1, odd)
+
+    @device
+    def store_token(self, target: IntegerTarget, token: Int, sums: Pair) -> None:
+        address, (p, reciprocal) = target.address + token * target.pitch, target.modulus
+        if self.reduces:
+            pair = reduce_word(sums[0], p, reciprocal) | reduce_word(sums[1], p, reciprocal) << 8
+            store_if_less(2)(address, pair, token, target.rows)
+        else:
+            store_pair_if_less(address, sums, token, target.rows)
