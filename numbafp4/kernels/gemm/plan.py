@@ -1,0 +1,132 @@
+"""Choosing a product's parts, and filling in their params. Both tensor-core kernels start from this."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbafp4.arithmetic.activations import GPT_OSS, SWIGLU
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
+from numbafp4.arithmetic.primitives import ceil_div
+from numbafp4.device.ptx.mma import BF16, Multiply
+from numbafp4.kernels.gemm import decoders, epilogues
+from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, FP32_SCALE_SPAN, K_TILE_BYTES, Codes
+from numbafp4.kernels.gemm.loaders import Rows
+from numbafp4.kernels.gemm.problem import Fp32Scales, Params, Problem
+from numbafp4.kernels.gemm.product import Product
+from numbafp4.kernels.gemm.scaling import Promotion
+from numbafp4.kernels.quant import convert
+from numbafp4.runtime.queue import Queue
+from numbafp4.runtime.views import DeviceArray
+
+_X_ALIGNMENT = 16
+# Tiles go down this many m_blocks first, given this many rows an expert and bytes of weights a k_tile.
+_GROUP_M, _GROUP_M_ROWS, _GROUP_M_BYTES = 8, 1024, 512 << 10
+_EPILOGUES = {
+    None: epilogues.FloatEpilogue,
+    GPT_OSS: epilogues.GptOssEpilogue,
+    SWIGLU: epilogues.SwigluEpilogue,
+}
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a tensor-core kernel is specialised for, besides its tile."""
+
+    decoder: decoders.Decoder
+    epilogue: Any
+    promotion: Promotion | None = None
+    has_token_scales: bool = False  # that are applied after the loop along K
+
+
+class Plan(NamedTuple):
+    parts: Parts
+    params: Params
+
+
+def plan_for(queue: Queue, product: Product) -> Plan:
+    """Plan a product, first converting `x` and the bias if the kernels cannot read them as they are."""
+    x, layout, groups = product.x, product.layout, product.groups
+    decoder, promotion = decoder_for(layout.codes, x.types), _promotion_for(product)
+    scales_vary = promotion is not None and promotion != Promotion()
+    epilogue, out = _epilogue_for(queue, product, layout.spans > 0 and not scales_vary)
+    parts = Parts(decoder, epilogue, promotion, x.factors is not None and not scales_vary)
+
+    k_tiles, channels = ceil_div(product.k, ATOM_K * decoder.k_atoms), layout.n_blocks * ATOM_N
+    problem = Problem(
+        groups=groups,
+        group_item=item_code(groups.dtype) if groups else 0,
+        has_counts=product.has_counts,
+        experts=layout.experts,
+        rows=product.rows,
+        n=product.n,
+        n_blocks=layout.n_blocks,
+        k_atoms=layout.k_atoms,
+        k_tiles=k_tiles,
+        group_m=group_m_for(product.rows // layout.experts, layout.n_blocks * decoder.k_tile_bytes),
+    )
+    scales = Fp32Scales(
+        channels=product.weights[layout.fp32_scales_start :,],
+        expert_step=layout.spans * channels,
+        channel_span_step=channels * (layout.spans > 1),
+        tokens=x.factors,
+        token_span_step=x.factors.shape[1] if x.factors and x.factors.shape[0] > 1 else 0,
+    )
+    if x.types.scale:
+        rows = Rows(x.values, k_tiles * K_TILE_BYTES, x.values.shape[-1])
+    else:
+        dtype = BFLOAT16 if x.types == BF16 else x.values.dtype
+        rows = _aligned_rows(queue, x.values, dtype, product.rows, product.k)
+    return Plan(parts, Params(rows, product.weights, problem, scales, out))
+
+
+def decoder_for(codes: Codes, types: Multiply) -> decoders.Decoder:
+    are_nibbles = codes.element.bits == 4
+    if types == BF16:
+        return decoders.NibblesToBf16(codes) if are_nibbles else decoders.BytesToBf16(codes)
+    return decoders.RawNibbles(codes, types) if are_nibbles else decoders.RawBytes(codes, types)
+
+
+def item_code(dtype: np.dtype) -> int:
+    return -dtype.itemsize if dtype.kind == "i" else dtype.itemsize
+
+
+def group_m_for(expert_rows: int, k_tile_bytes: int) -> int:
+    return _GROUP_M if expert_rows >= _GROUP_M_ROWS and k_tile_bytes >= _GROUP_M_BYTES else 1
+
+
+def _promotion_for(product: Product) -> Promotion | None:
+    types, token_scales, layout = product.x.types, product.x.factors, product.layout
+    if layout.spans > 1 or (token_scales is not None and token_scales.shape[0] > 1):
+        by_channel, by_token = layout.spans > 0, token_scales is not None
+        span_shift = (FP32_SCALE_SPAN // (4 * types.depth)).bit_length() - 1
+        return Promotion(by_channel, by_token, span_shift, by_channel and by_token and layout.is_level)
+    return None if types == BF16 or types.scale or types.is_integer else Promotion()
+
+
+def _epilogue_for(queue: Queue, product: Product, has_channel_scales: bool) -> tuple[Any, Any]:
+    """Return the epilogue and its params."""
+    out, bias = product.out, product.bias
+    if product.x.types.is_integer:
+        return epilogues.IntegerEpilogue(reduces=bias is not None), epilogues.IntegerOutput(out, bias)
+    if bias and bias.dtype not in epilogues.FLOAT_DTYPES:
+        bias = convert.contiguous(queue, bias, FLOAT32)
+    packs_pairs = out.dtype.itemsize == 2 and out.shape[-1] % 2 == 0 and out.pointer % 4 == 0
+    epilogue = _EPILOGUES[product.activation](out.dtype, has_channel_scales, packs_pairs)
+    bias_dtype = epilogues.FLOAT_DTYPES.index(bias.dtype) if bias else 0
+    return epilogue, epilogues.FloatOutput(out, bias, bias_dtype, product.bias_pitch)
+
+
+def _aligned_rows(queue: Queue, x: DeviceArray, dtype: np.dtype, rows: int, k: int) -> Rows:
+    """Return `x` as loaders can copy it. A row's size is even, since TMA is told of 16-bit items."""
+    size = k * dtype.itemsize
+    if x.dtype == dtype and size % 2 == 0:
+        pitch, step = (size, dtype.itemsize) if x.strides is None else x.strides if x.ndim == 2 else (0, 0)
+        if step == dtype.itemsize and pitch >= size and not (x.pointer | pitch) % _X_ALIGNMENT:
+            return Rows(x, size, pitch)
+    pitch = size + -size % _X_ALIGNMENT
+    padded = queue.temporary((rows, pitch // dtype.itemsize), dtype)
+    if size % 2:
+        queue.fill(padded, 0)
+    convert.copy(queue, x, padded)
+    return Rows(padded, size + size % 2, pitch)
