@@ -20,7 +20,7 @@ _COLUMNS = {
     "mxfp4": ("mxfp4", None),
     "nvfp4": ("nvfp4", None),
     "fp8": ("fp8", None),
-    "mma.sync": ("mxfp4", dispatch.MmaTile),
+    "mma.sync": ("mxfp4", dispatch.Sm80Tile),
 }
 _WIDTHS = (4, 6, 6, 6)
 

@@ -102,5 +102,5 @@ def backend(request):
         return
     from numbafp4.kernels.gemm import dispatch
 
-    with dispatch.forced(dispatch.MmaTile):
+    with dispatch.forced(dispatch.Sm80Tile):
         yield "cuda"

@@ -16,7 +16,7 @@ from numbafp4.device.ptx.words import clamped, permute_bytes
 from numbafp4.device.specialise import inline
 from numbafp4.runtime.devices import open_queue
 from numbafp4.runtime.kernel import Address, Kernel, LaunchConfig
-from tests.machine import ModelQueue
+from numbafp4.runtime.models import ModelQueue
 
 pytestmark = pytest.mark.gpu
 

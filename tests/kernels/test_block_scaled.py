@@ -8,8 +8,8 @@ import numbafp4_reference as reference
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels import known_answers
 from numbafp4.kernels.gemm import dispatch
-from numbafp4.kernels.mma.tile import TILES
-from tests.machine import modelled
+from numbafp4.kernels.gemm.sm80_tiles import PROMOTING_TILES, SCALED_TILES
+from numbafp4.runtime.models import modelled
 from tests.support import BLOCK_FORMATS, assert_exact_product, every_weight, exact_operand
 
 NV, MX = Multiply("e2m1", "e2m1", "e4m3", 16), Multiply("e2m1", "e2m1", "e8m0", 32)
@@ -21,7 +21,7 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(known_answers, "require", lambda *_: None)
 
 
-def on_models(types, x, q, counts, tile=TILES[3], **options):
+def on_models(types, x, q, counts, tile=PROMOTING_TILES[1], **options):
     with modelled("sm_120a", allows_portable=True) as queue, dispatch.forced(tile):
         y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
     assert repr(types) in queue.launched[-1]
@@ -60,7 +60,7 @@ def test_each_pair_takes_its_instruction(rng, weights, activations, types):
 
 @pytest.mark.parametrize(
     ("tile", "counts", "n", "k"),
-    [(TILES[0], [2, 3], 131, 1100), (TILES[4], [35], 9, 64), (TILES[5], [100], 3, 9)],
+    [(SCALED_TILES[1], [2, 3], 131, 1100), (SCALED_TILES[3], [35], 9, 64), (SCALED_TILES[4], [100], 3, 9)],
 )
 @pytest.mark.parametrize(
     ("format", "types"), [("nvfp4", NV), ("mxfp8", Multiply("e4m3", "e4m3", "e8m0", 32))]

@@ -12,7 +12,7 @@ from numbafp4.formats import E2M1, E4M3
 from numbafp4.kernels import known_answers
 from numbafp4.runtime import first_use
 from numbafp4.runtime.devices import open_queue
-from tests.machine import modelled
+from numbafp4.runtime.models import modelled
 from tests.support import assert_same, exact_operand
 
 
@@ -30,7 +30,7 @@ def test_a_product_is_checked_once(rng, formats):
     with modelled("sm_120a", allows_portable=True) as queue:
         for products in (2, 3):
             product(rng, *formats)
-            assert sum(name.startswith("mma gemm") for name in queue.launched) == products
+            assert sum(name.startswith("sm80_gemm") for name in queue.launched) == products
 
 
 @pytest.mark.parametrize("formats", [("mxfp4_e0m3", "mxfp4"), ("mxfp8", "mxfp8_e3m4")])

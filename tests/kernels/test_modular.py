@@ -8,10 +8,10 @@ import numbafp4_reference as reference
 from numbafp4 import schemes
 from numbafp4.device.ptx import mma
 from numbafp4.kernels.gemm import dispatch
-from numbafp4.kernels.mma.tile import TILES
+from numbafp4.kernels.gemm.sm80_tiles import TILES
 from numbafp4.kernels.modular.product import fastest_method
+from numbafp4.runtime.models import modelled
 from tests.kernels.test_tiles import TILES as GPU_TILES
-from tests.machine import modelled
 from tests.support import worst_entry
 
 
@@ -19,7 +19,7 @@ def on_models(architecture, a, b, p, tile=TILES[3], **options):
     with modelled(architecture, allows_portable=True) as queue, dispatch.forced(tile):
         c = nf.modmatmul(a, b, p, device="cuda", **options)
     np.testing.assert_array_equal(c.astype(np.uint64), reference.modmatmul(a, b, p))
-    return [name for name in queue.launched if name.startswith("mma gemm")]
+    return [name for name in queue.launched if name.startswith("sm80_gemm")]
 
 
 def operands(rng, p, m, n, k):

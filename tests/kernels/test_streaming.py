@@ -6,7 +6,7 @@ import pytest
 import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.kernels.quant.generic.elements import Rounder, value_encoder
-from tests.machine import modelled
+from numbafp4.runtime.models import modelled
 from tests.support import (
     BFLOAT16,
     ELEMENTS,

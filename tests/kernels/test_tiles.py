@@ -5,11 +5,8 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from numbafp4.kernels.gemm import dispatch
+from numbafp4.kernels.gemm import dispatch, plan, sm80_tiles, sm90_tiles
 from numbafp4.kernels.gemm import simt as portable
-from numbafp4.kernels.hopper import tile as hopper
-from numbafp4.kernels.mma import tile as mma
-from numbafp4.kernels.tensor import schedule
 from tests.support import (
     BFLOAT16,
     assert_close_product,
@@ -25,15 +22,20 @@ from tests.support import (
 
 TILES = [
     *[
-        pytest.param(tile, marks=pytest.mark.hopper, id=f"hopper-{tile.strips}x{tile.tokens}")
-        for tile in hopper.TILES + hopper.PROMOTING_TILES
+        pytest.param(tile, marks=pytest.mark.hopper, id=f"sm90-{tile.n_blocks}x{tile.m}")
+        for tile in sm90_tiles.TILES + sm90_tiles.PROMOTING_TILES
     ],
     *[
-        pytest.param(tile, marks=pytest.mark.gpu, id=f"mma-{tile.strips}x{tile.tokens}x{tile.teams}")
-        for tile in mma.TILES
+        pytest.param(
+            tile,
+            marks=pytest.mark.gpu,
+            id=f"sm80-{tile.n_blocks}x{tile.m}x{tile.split_k}x{tile.resident_blocks}",
+        )
+        for tile in sm80_tiles.TILES + sm80_tiles.PROMOTING_TILES
     ],
     *[pytest.param(tile, marks=pytest.mark.gpu, id=f"portable-{tile.rows}") for tile in portable.TILES],
 ]
+TOO_LARGE_TO_PROMOTE = (*sm90_tiles.TILES[-2:], *sm80_tiles.TILES)
 
 
 def multiply(tile, x, q, counts, bias=None, dtype=np.float32):
@@ -52,7 +54,7 @@ def multiply(tile, x, q, counts, bias=None, dtype=np.float32):
 def test_every_width_and_edge(tile, dtype):
     rng = np.random.default_rng(1)
     cases = [
-        ([*range(0, 260, 5), 400, 1000], 200, 200),  # every width, and experts of several bands
+        ([*range(0, 260, 5), 400, 1000], 200, 200),  # every width, and experts of several m_blocks
         ([3, 0, 50], 1000, 2880),  # the ring wraps many times, and the one wave is a narrow tail
         ([9] * 70, 386, 64),  # a single stage a tile, and several waves
         ([1], 2, 8),
@@ -97,7 +99,9 @@ def test_odd_n_in_float16(tile):
         pytest.param(("mxfp4",), ("fp8", 128), id="mxfp4-fp8"),
     ],
 )
-def test_other_decoders_and_factors(tile, weights, activations):
+def test_other_decoders_and_scales(tile, weights, activations):
+    if activations and tile in TOO_LARGE_TO_PROMOTE:
+        pytest.skip("promoted sums do not fit this tile")
     rng = np.random.default_rng(4)
     for counts, n, k in [
         ([*range(0, 200, 13), 500], 200, 321),
@@ -129,10 +133,10 @@ def test_activations_in_the_epilogue(tile, activation):
 
 
 @pytest.mark.parametrize("tile", TILES[: -len(portable.TILES)])
-def test_tiles_taken_in_panels(tile):
+def test_tiles_taken_down_groups_of_m_blocks(tile):
     rng, counts = np.random.default_rng(6), [2500, 1100]
     q, x = random_weights(rng, (2, 16000, 64)), small_integers(rng, (sum(counts), 64), np.float32)
-    assert schedule.panel_height(1800, 16000 * 34) > 1
+    assert plan.group_m_for(1800, 16000 * 34) > 1
     weights = reference.dequantize(q)
     expected = np.concatenate([x[:2500] @ weights[0].T, x[2500:] @ weights[1].T])
     assert np.array_equal(on_host(multiply(tile, x, q, counts)), expected)

@@ -8,55 +8,57 @@ import numpy as np
 
 from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
+from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
 from numbafp4.kernels import known_answers
-from numbafp4.kernels.gemm import repack, tokens
-from numbafp4.kernels.gemm import simt as portable
+from numbafp4.kernels.gemm import repack, simt, sm80, sm90, tokens
+from numbafp4.kernels.gemm.epilogues import FLOAT_DTYPES
 from numbafp4.kernels.gemm.layout import WARP_N, layout_of
+from numbafp4.kernels.gemm.plan import plan_for
 from numbafp4.kernels.gemm.product import Product, Tokens
 from numbafp4.kernels.gemm.simt import SimtTile
-from numbafp4.kernels.hopper import kernel as hopper
-from numbafp4.kernels.hopper.tile import HopperTile
-from numbafp4.kernels.mma import kernel as mma
-from numbafp4.kernels.mma.tile import MmaTile
+from numbafp4.kernels.gemm.sm80_tiles import Sm80Tile
+from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile
 from numbafp4.kernels.quant.convert import contiguous, copy
-from numbafp4.kernels.tensor.epilogue import OUT_DTYPES
 from numbafp4.operands import Packed, Weights
 from numbafp4.runtime import first_use
 from numbafp4.runtime.plan_cache import overridden
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
-Tile = HopperTile | MmaTile | SimtTile
+Tile = Sm90Tile | Sm80Tile | SimtTile
 
 # Each run of a host `x` starts the copying threads again, which can take over a millisecond.
 _RUN_BYTES = 128 << 20
-_FAMILIES = {HopperTile: hopper, MmaTile: mma, SimtTile: portable}
+_FAMILIES = {Sm90Tile: sm90, Sm80Tile: sm80, SimtTile: simt}
 _forced: ContextVar[tuple[Any, Tile | None]] = ContextVar("forced_kernel", default=(None, None))
 
 
 def forced(choice: Tile | type[Tile]) -> contextlib.AbstractContextManager[Any]:
-    """For tests and tuning: products inside use this tile, or any of this class, wherever it can serve."""
+    """For tests and tuning: products inside use this tile, or any of this class.
+
+    A product that the tile cannot serve raises ValueError. A class gives way to `simt` where only that can.
+    """
     is_class = isinstance(choice, type)
     return overridden(_forced, (_FAMILIES[choice], None) if is_class else (_FAMILIES[type(choice)], choice))  # type: ignore
 
 
 def family_for(gpu: GPU, compute_dtype: np.dtype) -> Any:
-    """The module whose `multiply_grouped` serves the usual blocks."""
+    """Return the module of the kernel that serves the usual blocks."""
     if compute_dtype != BFLOAT16 or gpu.architecture not in ARCHITECTURES:
-        return portable
-    return _forced.get()[0] or (hopper if gpu.architecture in HOPPER else mma)
+        return simt
+    return _forced.get()[0] or (sm90 if gpu.architecture in HOPPER else sm80)
 
 
 def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute_dtype: np.dtype) -> Any:
     is_usual = weights.blocking.columns and tokens.suits_tensor_cores(x, layout_of(weights.blocking))
-    return family_for(gpu, compute_dtype) if is_usual else portable
+    return family_for(gpu, compute_dtype) if is_usual else simt
 
 
 def can_fuse(gpu: GPU, x: DeviceArray, weights: Weights, compute_dtype: np.dtype, activation: str) -> bool:
-    """Whether the product's epilogue can apply the activation. Halves of N must not share a quarter."""
+    """Whether the product's epilogue can apply the activation. Halves of N must not share a warp."""
     has_partners = activation == GPT_OSS or weights.blocking.shape[1] % (2 * WARP_N) == 0
-    return has_partners and family_of(gpu, x, weights, compute_dtype) is not portable
+    return has_partners and family_of(gpu, x, weights, compute_dtype) is not simt
 
 
 def multiply(
@@ -71,14 +73,14 @@ def multiply(
     """Weights and groups on the host are copied to the GPU. An `activation` must be one that `can_fuse`."""
     if not out.nbytes:
         return
-    blocking, bias, slabs = weights.blocking, weights.bias, _slabs(queue, weights)
+    blocking, bias, prepared = weights.blocking, weights.bias, _prepared(queue, weights)
     layout, (_, n, k) = layout_of(blocking), blocking.shape
     family = family_of(queue.gpu, x, weights, compute_dtype)
     if not isinstance(x, Packed):
         values = tokens.rotated(queue, x) if blocking.hadamard else x
-        is_ready = family is not portable or values.dtype == BFLOAT16
+        is_ready = family is not simt or values.dtype == BFLOAT16
         operand = Tokens(values if is_ready else contiguous(queue, values, compute_dtype))
-    elif family is portable:
+    elif family is simt:
         operand = Tokens(tokens.decoded(queue, x, FLOAT32))
     else:
         types = tokens.multiply_for(x.blocking, layout.codes, first_use.usable_architecture(queue.gpu))
@@ -88,11 +90,13 @@ def multiply(
         operand = tokens.unrounded(queue, x, types, layout.codes)
     resident = [None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, bias)]
     rows = out.size // out.shape[-1]
-    sums = out if family is portable or out.dtype in OUT_DTYPES else queue.temporary(out.shape, FLOAT32)
+    sums = out if family is simt or out.dtype in FLOAT_DTYPES else queue.temporary(out.shape, FLOAT32)
     if sums is not out:
         copy(queue, out, sums)  # rows that no expert has must come back unchanged
     launch(
-        queue, family, Product(operand, slabs, layout, resident[0], resident[1], sums, rows, n, k, activation)
+        queue,
+        family,
+        Product(operand, prepared, layout, resident[0], resident[1], sums, rows, n, k, activation),
     )
     if sums is not out:
         copy(queue, sums, out)
@@ -107,15 +111,15 @@ def multiply_from_host(
     compute_dtype: np.dtype,
 ) -> None:
     """A large `x` goes up a run of rows at a time, and each is copied while the last is multiplied."""
-    run_count = -(-x.nbytes // _RUN_BYTES)
+    run_count = ceil_div(x.nbytes, _RUN_BYTES)
     if run_count < 2 or not x.flags.c_contiguous:
         multiply(queue, queue.resident(x), weights, offsets, out, compute_dtype)
         return
     x = x.reshape(-1, x.shape[-1])
-    out, step = out.reinterpret((len(x), out.shape[-1])), max(-(-len(x) // (run_count * 256)), 4) * 256
+    out, step = out.reinterpret((len(x), out.shape[-1])), max(ceil_div(len(x), run_count * 256), 4) * 256
     weights = Weights(
         weights.blocking,
-        _slabs(queue, weights),
+        _prepared(queue, weights),
         None if weights.bias is None else queue.resident(weights.bias),
     )
     runs = [(first, min(first + step, len(x))) for first in range(0, len(x), step)]
@@ -128,14 +132,19 @@ def multiply_from_host(
         multiply(queue, rows, weights, table and table[index,], out[first:end,], compute_dtype)
 
 
-def _slabs(queue: Queue, weights: Weights) -> DeviceArray:
+def _prepared(queue: Queue, weights: Weights) -> DeviceArray:
     if not isinstance(weights.stored, Packed):
         return weights.stored
-    slabs = queue.temporary((repack.size_of(weights.blocking),), np.uint8)
-    repack.repack(queue, weights.stored, slabs)
-    return slabs
+    prepared = queue.temporary((repack.size_of(weights.blocking),), np.uint8)
+    repack.repack(queue, weights.stored, prepared)
+    return prepared
 
 
 def launch(queue: Queue, family: Any, product: Product) -> None:
     chosen, tile = _forced.get()
-    family.multiply_grouped(queue, product, tile if family is chosen else None)
+    if tile and family is not chosen:
+        raise ValueError(f"{tile} is forced, but only {family.DESCRIPTION} can serve this product")
+    if family is simt:
+        simt.multiply_grouped(queue, product, tile)  # type: ignore[arg-type]
+    else:
+        family.launch(queue, plan_for(queue, product), tile)

@@ -25,7 +25,7 @@ class Product(NamedTuple):
     weights: DeviceArray
     layout: Layout
     groups: DeviceArray | None  # counts or offsets, of any integer dtype; None gives expert 0 every row
-    bias: DeviceArray | None  # [experts, n] or [n]; for integers, what `residues` reads
+    bias: DeviceArray | None  # [experts, n] or [n]; for integers, the moduli of `IntegerOutput`
     out: DeviceArray
     rows: int
     n: int

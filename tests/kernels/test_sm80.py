@@ -1,4 +1,4 @@
-"""The `mma.sync` family's own source on instruction models, with the decoders that Hopper shares."""
+"""The `mma.sync` kernel's own source on instruction models, with the decoders that Hopper shares."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,9 @@ import pytest
 import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.kernels.gemm import dispatch
-from numbafp4.kernels.mma.tile import TILES
+from numbafp4.kernels.gemm.sm80_tiles import PROMOTING_TILES, TILES
 from numbafp4.operands import Packed, Weights
-from tests.machine import modelled
+from numbafp4.runtime.models import modelled
 from tests.support import (
     BFLOAT16,
     BLOCK_FORMATS,
@@ -23,7 +23,7 @@ from tests.support import (
 def on_models(architecture, tile, x, q, counts, **options):
     with modelled(architecture, allows_portable=True) as queue, dispatch.forced(tile):
         y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
-    assert any(name.startswith("mma gemm") for name in queue.launched)
+    assert any(name.startswith("sm80_gemm") for name in queue.launched)
     return y
 
 
@@ -50,7 +50,7 @@ def test_every_tile(rng, tile, counts, n, k):
 def test_every_format(rng, format, block):
     k = 140 if format == "fp8" else 64
     q, x = exact_operand(rng, (2, 5, k), format, block), small_integers(rng, (3, k))
-    assert_exact_product(on_models("sm_80", TILES[3], x, q, [0, 3], dtype=np.float32), x, q, [0, 3])
+    assert_exact_product(on_models("sm_80", PROMOTING_TILES[1], x, q, [0, 3], dtype=np.float32), x, q, [0, 3])
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4_e0m3", "mxfp4_e0m3", "mxfp8_e5m2", "fp8"])
@@ -73,7 +73,7 @@ def test_a_sample_of_all_codes_and_scales(format, unusual):
 )
 def test_quantised_activations(rng, architecture, weights, activations):
     q, x = exact_operand(rng, (1, 3, 161), *weights), exact_operand(rng, (18, 161), *activations)
-    assert_exact_product(on_models(architecture, TILES[3], x, q, [18]), x, q, [18])
+    assert_exact_product(on_models(architecture, PROMOTING_TILES[1], x, q, [18]), x, q, [18])
 
 
 @pytest.mark.parametrize(

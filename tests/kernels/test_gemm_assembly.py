@@ -1,0 +1,140 @@
+"""The tensor-core kernels assemble without spills, and hold the instructions that they should."""
+
+import re
+
+import pytest
+
+import numbafp4 as nf
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
+from numbafp4.blocking import Blocking
+from numbafp4.device.ptx.architectures import FROM_HOPPER
+from numbafp4.device.ptx.mma import BF16, Multiply
+from numbafp4.kernels.gemm import sm80, sm80_tiles, sm90, sm90_tiles
+from numbafp4.kernels.gemm.epilogues import FloatEpilogue, GptOssEpilogue, IntegerEpilogue, SwigluEpilogue
+from numbafp4.kernels.gemm.layout import layout_of
+from numbafp4.kernels.gemm.plan import Parts, decoder_for
+from numbafp4.kernels.gemm.scaling import Promotion
+from numbafp4.kernels.modular.engines import DIGITS
+from numbafp4.runtime import toolchain
+from numbafp4.runtime.kernel import Kernel
+from numbafp4_patch import list_instructions
+from tests.kernels.assembly import assembled, exhaustive
+from tests.support import disassembled
+
+pytestmark = pytest.mark.toolchain
+
+FP8_PAIR = Multiply("e4m3", "e4m3")
+
+
+def parts_of(name, types=BF16, epilogue=FloatEpilogue, dtype=BFLOAT16, packs=True, promotion=None):
+    format = nf.get_format(name)
+    layout = layout_of(Blocking(format, (1, 64, 1024), format.block, False))
+    scales_follow = promotion in (None, Promotion())
+    output = epilogue(dtype, layout.spans > 0 and scales_follow, packs and dtype != FLOAT32)
+    has_token_scales = scales_follow and types != BF16 and types.scale != "e8m0"
+    return Parts(decoder_for(layout.codes, types), output, promotion, has_token_scales)
+
+
+# Each with the Hopper tile on which it is assembled by default: every tile, and the tightest for registers.
+PARTS = [
+    (parts_of("mxfp4"), 8),
+    (parts_of("mxfp4", packs=False), 0),
+    (parts_of("mxfp4", dtype=FLOAT16), 1),
+    (parts_of("mxfp4", dtype=FLOAT16, packs=False), 2),
+    (parts_of("mxfp4", dtype=FLOAT32), 4),
+    (parts_of("nvfp4", epilogue=GptOssEpilogue), 5),
+    (parts_of("mxfp4", epilogue=SwigluEpilogue), 7),
+    (parts_of("fp8", Multiply("e4m3", "e5m2"), promotion=Promotion()), 9),
+    (parts_of("fp8", FP8_PAIR, promotion=Promotion(by_channel=True, by_token=True)), 9),
+    (parts_of("fp8", FP8_PAIR, promotion=Promotion(by_channel=True, by_token=True, is_joint=True)), 9),
+    (parts_of("fp8", promotion=Promotion(by_channel=True, span_shift=1)), 6),
+    (parts_of("nvfp4_e0m3"), 3),
+    (parts_of("mxfp6_e3m2"), 0),
+    (parts_of("mxfp8"), 8),
+    (Parts(decoder_for(DIGITS, Multiply("s8", "s8")), IntegerEpilogue(reduces=True)), 8),
+    (Parts(decoder_for(DIGITS, Multiply("u8", "u8")), IntegerEpilogue(reduces=False)), 5),
+]
+SM90_TILES = sm90_tiles.TILES + sm90_tiles.PROMOTING_TILES
+
+
+def sm80_cases(parts, architectures, turn):
+    """Every tile that fits, on every architecture. One of them runs by default, and the choice goes round."""
+    cases = []
+    for architecture in architectures:
+        tiles = [sm80_tiles.fitted(tile, parts, architecture) for tile in sm80_tiles.tiles_for(parts)]
+        tiles = [tile for tile in tiles if tile]
+        usual = tiles[turn % len(tiles)] if architecture == architectures[turn % len(architectures)] else None
+        for tile in tiles:
+            kernel = Kernel(sm80.sm80_gemm, sm80.Sm80Gemm(tile, parts, architecture in FROM_HOPPER))
+            cases.append((kernel, architecture, () if tile is usual else exhaustive))
+    return cases
+
+
+@pytest.mark.parametrize(
+    ("tile", "parts"),
+    [
+        pytest.param(fitted, parts, marks=() if turn == usual else exhaustive)
+        for turn, tile in enumerate(SM90_TILES)
+        for parts, usual in PARTS
+        if (fitted := sm90_tiles.fitted(tile, parts)) or turn == usual
+    ],
+)
+def test_the_hopper_kernel(tile, parts, tmp_path):
+    _, cubin, report = assembled(Kernel(sm90.sm90_gemm, sm90.Sm90Gemm(tile, parts)), "sm_90a")
+    sass, types = disassembled(cubin, tmp_path), parts.decoder.types
+    assert tile.shared_bytes <= 227 << 10
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report
+    assert "serialized" not in report
+    # Multiplies go in groups of four, and only the last of a group signals that it has finished.
+    multiplies = re.findall(
+        r"HGMMA.*" if types == BF16 else r"IGMMA.*" if types.is_integer else r"QGMMA.*", sass
+    )
+    assert len(multiplies) == 4 * sum("gsb0" in line for line in multiplies) > 0
+
+
+@pytest.mark.parametrize(
+    ("kernel", "architecture"),
+    [
+        pytest.param(*case, marks=marks)
+        for turn, (parts, _) in enumerate(PARTS)
+        for *case, marks in sm80_cases(parts, parts.decoder.types.architectures, turn)
+    ],
+)
+def test_the_mma_sync_kernel(kernel, architecture):
+    (ptx, _, report), tile = assembled(kernel, architecture), kernel.spec.tile
+    most = 99 if architecture[3:5] in ("86", "89", "12") else 227
+    assert 0 < tile.resident_blocks * tile.shared_bytes <= most << 10
+    assert ("m16n8k16" if kernel.spec.parts.decoder.types == BF16 else "m16n8k32") in ptx
+    assert ", 0 bytes spill stores" in report
+
+
+# The weights' format, the multiply, and the one instruction that the patched kernel must hold.
+SCALED = [
+    ("mxfp4", Multiply("e2m1", "e2m1", "e8m0", 32), "OMMA.SF e2m1 e2m1 e8m0 2X"),
+    ("nvfp4", Multiply("e2m1", "e2m1", "e4m3", 16), "OMMA.SF e2m1 e2m1 e4m3 4X"),
+    ("mxfp4", Multiply("e2m1", "e0m3", "e8m0", 16), "OMMA.SF e2m1 e0m3 e8m0 4X"),
+    ("nvfp4_e0m3", Multiply("e0m3", "e2m1", "e4m3", 16), "OMMA.SF e0m3 e2m1 e4m3 4X"),
+    ("mxfp4", Multiply("e2m1", "e4m3", "e8m0", 32), "QMMA.SF e2m1 e4m3"),
+    ("mxfp6_e2m3", Multiply("e2m3", "e3m4", "e8m0", 32), "QMMA.SF e2m3 e3m4"),
+    ("fp8_e3m4", Multiply("e3m4", "e4m3"), "QMMA e3m4 e4m3"),
+]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "architecture", "expected"),
+    [
+        pytest.param(*case, expected, marks=marks)
+        for turn, (name, types, expected) in enumerate(SCALED)
+        for *case, marks in sm80_cases(
+            parts_of(name, types, dtype=FLOAT32, promotion=None if types.scale else Promotion()),
+            ("sm_120a", "sm_121a"),
+            turn,
+        )
+    ],
+)
+def test_the_multiplies_of_sm_120(kernel, architecture, expected):
+    (ptx, _, report), tile = assembled(kernel, architecture), kernel.spec.tile
+    assert tile.resident_blocks * tile.shared_bytes <= 99 << 10
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report
+    listed = list_instructions(toolchain.finished(ptx, architecture))
+    assert {" ".join([i.opcode, *i.formats.values(), *i.modifiers]) for i in listed} == {expected}

@@ -1,0 +1,164 @@
+"""The Hopper kernel's own source on instruction models, against the reference, and faults planted in it."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import numbafp4 as nf
+import numbafp4_reference as reference
+from numbafp4.device.ptx import asynchronous, wgmma
+from numbafp4.device.ptx.machine import ModelFault
+from numbafp4.kernels.gemm import dispatch, sm80_tiles
+from numbafp4.kernels.gemm.pipeline import Pipeline
+from numbafp4.kernels.gemm.sm90_tiles import PROMOTING_TILES, TILES, Sm90Tile
+from numbafp4.operands import Packed, Weights
+from numbafp4.runtime.models import modelled
+from tests.support import (
+    BFLOAT16,
+    assert_exact_product,
+    assert_near,
+    every_weight,
+    exact_operand,
+    small_integers,
+)
+
+# Rings of two stages, which wrap after little work.
+SMALL = Sm90Tile(n_blocks=1, m=32, m_step=8, box_rows=16, k_tiles=1, stages=2)
+SMALL_PAIR = dataclasses.replace(SMALL, cluster=2)
+
+
+def on_models(tile, x, q, counts, multiprocessors=2, **options):
+    with modelled("sm_90a", True, multiprocessors) as queue, dispatch.forced(tile):
+        y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
+    assert any(name.startswith("sm90_gemm") for name in queue.launched)
+    return y
+
+
+def check(rng, tile, counts, n, k, weights=("mxfp4",), activations=None, multiprocessors=2):
+    q, shape = exact_operand(rng, (len(counts), n, k), *weights), (sum(counts), k)
+    x = exact_operand(rng, shape, *activations) if activations else small_integers(rng, shape)
+    bias = small_integers(rng, (len(counts), n))
+    assert_exact_product(on_models(tile, x, q, counts, multiprocessors, bias=bias), x, q, counts, bias)
+
+
+@pytest.mark.parametrize(
+    ("tile", "counts", "n", "k"),
+    [
+        (SMALL, [40, 0, 3], 5, 170),
+        (TILES[0], [3], 7, 330),
+        (TILES[3], [20], 131, 130),
+        (TILES[5], [35], 66, 130),
+        (TILES[8], [100], 9, 70),
+        *[pytest.param(tile, [tile.m + 9, 1], 300, 1800, marks=pytest.mark.exhaustive) for tile in TILES],
+    ],
+)
+def test_tiles(rng, tile, counts, n, k):
+    check(rng, tile, counts, n, k, multiprocessors=1)
+
+
+@pytest.mark.parametrize(
+    ("tile", "n", "weights", "activations"),
+    [
+        (SMALL, 3, ("nvfp4",), None),
+        (SMALL, 3, ("fp8", (2, 128)), None),
+        (SMALL, 3, ("mxfp4",), ("fp8", 128)),
+        (SMALL_PAIR, 3, ("fp8_e5m2", "row"), ("fp8", "row")),
+        (SMALL_PAIR, 67, ("fp8", 128), ("fp8_e5m2", 128)),
+        (PROMOTING_TILES[0], 67, ("fp8", (64, 128)), ("fp8", 128)),
+    ],
+)
+def test_other_decoders_and_scales(rng, tile, n, weights, activations):
+    check(rng, tile, [19], n, 270, weights, activations)
+
+
+def test_weights_with_special_values_take_the_other_loop():
+    q = every_weight("mxfp4", unusual=True)[-40:]
+    y = on_models(SMALL, np.ones((1, 1), BFLOAT16), nf.stack([q]), [1], dtype=np.float32)
+    np.testing.assert_array_equal(y, reference.dequantize(q).T)
+
+
+def test_swiglu_reads_both_halves_of_the_weights_and_their_scales(rng):
+    """The reference's second product is the identity, so its layer gives the activations."""
+    q, x = exact_operand(rng, (1, 32, 140), "fp8", 128), small_integers(rng, (3, 140))
+    with modelled("sm_90a", allows_portable=True) as queue, dispatch.forced(SMALL):
+        y, weights = queue.temporary((3, 16), np.float32), Packed(q._blocking, q.data, q.scales)
+        dispatch.multiply(
+            queue, queue.resident(x), Weights(q._blocking, weights, None), None, y, BFLOAT16, "swiglu"
+        )
+    layers, ids = (reference.dequantize(q), np.eye(16)[None]), np.zeros((3, 1), int)
+    expected = reference.moe(x, *layers, ids, ids + 1, activation="swiglu", compute_dtype=np.float32)
+    assert_near(queue.download(y), expected, 1e-5)
+
+
+@pytest.mark.parametrize("modulus", [13, 65521])
+def test_integer_sums(rng, modulus):
+    a, b = rng.integers(0, modulus, (5, 140)), rng.integers(0, modulus, (140, 6))
+    with modelled("sm_90a", allows_portable=True), dispatch.forced(SMALL):
+        assert np.array_equal(nf.modmatmul(a, b, modulus, device="cuda"), a @ b % modulus)
+
+
+def skipped(*_):
+    pass
+
+
+def released_on_arrival(pipeline, slot, wait=Pipeline.wait):
+    wait(pipeline, slot)
+    asynchronous.barrier_arrive(pipeline.empty(slot))
+
+
+def expecting(change, expect=asynchronous.barrier_expect):
+    return lambda barrier, size: expect(barrier, size + change)
+
+
+def waiting_only_on_the_first_lap(pipeline, slot, wait=Pipeline.wait):
+    if slot == (0, 0):
+        wait(pipeline, slot)
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ([(Pipeline, "release", skipped)], "deadlock"),
+        ([(asynchronous, "barrier_expect", expecting(16))], "deadlock"),
+        ([(asynchronous, "barrier_expect", expecting(-16 * 128))], "not ready|deadlock|too many"),
+        ([(Pipeline, "wait", waiting_only_on_the_first_lap)], "not ready"),
+        ([(Pipeline, "acquire", skipped)], "not ready|deadlock"),
+        ([(Pipeline, "wait", released_on_arrival), (Pipeline, "release", skipped)], "already released"),
+    ],
+    ids=["no release", "too many bytes", "too few bytes", "no wait", "no acquire", "early release"],
+)
+def test_a_fault_in_the_pipeline_is_named(rng, monkeypatch, faults, message):
+    for fault in faults:
+        monkeypatch.setattr(*fault)
+    with pytest.raises(ModelFault, match=message):
+        check(rng, SMALL, [3], 2, 200)
+
+
+def test_releasing_a_stage_under_its_multiplies_is_a_fault(rng, monkeypatch):
+    release, wait = Pipeline.release, wgmma.wait
+    monkeypatch.setattr(wgmma, "wait", skipped)
+    monkeypatch.setattr(Pipeline, "release", lambda *arguments: (release(*arguments), wait()))
+    with pytest.raises(ModelFault, match="already released"):
+        check(rng, SMALL, [3], 2, 64)
+
+
+def test_a_cluster_whose_blocks_do_not_release_to_each_other_deadlocks(rng, monkeypatch):
+    monkeypatch.setattr(asynchronous, "barrier_arrive_in_pair", skipped)
+    with pytest.raises(ModelFault, match="deadlock"):
+        check(rng, SMALL_PAIR, [3], 2, 200)
+
+
+@pytest.mark.parametrize(
+    ("tile", "options", "message"),
+    [
+        (TILES[8], {}, "does not fit"),
+        (sm80_tiles.TILES[5], {}, "does not fit"),
+        (dataclasses.replace(SMALL, k_tiles=64), {}, "does not fit"),
+        (SMALL, {"compute_dtype": np.float32}, "is forced, but only"),
+    ],
+)
+def test_a_forced_tile_that_cannot_serve_raises(rng, tile, options, message):
+    q = exact_operand(rng, (1, 2, 256), "fp8", 128)
+    with pytest.raises(ValueError, match=message):
+        on_models(tile, small_integers(rng, (1, 256)), q, [1], **options)
