@@ -205,7 +205,7 @@ class Function:
         self._wanted = kernel.launch_config
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call(cu.cuFuncSetAttribute(self._handle, limit, self._wanted.shared_bytes))
-        parameters = (TensorMap,) * getattr(kernel, "takes_tensor_map", False) + kernel.parameters
+        parameters = kernel.parameters
         self._slots = [_struct_slot(parameter) for parameter in parameters]
         self._layout = struct.Struct("=" + "".join(self._slots))
         self._starts = [struct.calcsize("=" + "".join(self._slots[:i])) for i in range(len(parameters))]

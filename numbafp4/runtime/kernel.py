@@ -171,7 +171,6 @@ class OldKernel:
     threads: int
     shared_bytes: int = 0
     resident_blocks: int = 1
-    takes_tensor_map: bool = False
     overlaps: bool = False
     cluster: int = 1
     signature: tuple[Any, ...] | None = None

@@ -12,7 +12,6 @@ from typing import Any
 from numbafp4 import compat
 from numbafp4.device.ptx.architectures import compute_capability
 from numbafp4.device.ptx.assembly import PATCH_GUARD, check_architecture, stand_ins
-from numbafp4.device.ptx.asynchronous import TENSOR_MAP_PARAMETER
 from numbafp4.device.ptx.memory import SHARED_DECLARATION
 from numbafp4.runtime import cache
 from numbafp4.runtime.kernel import TENSOR_MAP_BYTES, Kernel, TensorMap
@@ -94,8 +93,6 @@ def compile_kernel(kernel: Kernel, architecture: str) -> str:
     check_architecture(ptx, architecture)
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
     ptx = ptx.replace(mangled, ENTRY).replace(PATCH_GUARD, "")
-    if getattr(kernel, "takes_tensor_map", False):
-        ptx = ptx.replace(f".entry {ENTRY}(", f".entry {ENTRY}(\n\t{TENSOR_MAP_PARAMETER},")
     for index, parameter in enumerate(kernel.parameters):
         if parameter is TensorMap:
             ptx = _with_tensor_map(ptx, f"{ENTRY}_param_{index}")
