@@ -1,11 +1,14 @@
 """Sizing grids, and the index arithmetic that kernels find their work by."""
 
+from typing import Any
+
 import numpy as np
 
-from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.arithmetic.primitives import Int, ceil_div, i32
 from numbafp4.compat import SIMULATED
 from numbafp4.device.specialise import inline
-from numbafp4.runtime.queue import GPU
+from numbafp4.runtime.kernel import Kernel, LaunchConfig
+from numbafp4.runtime.queue import GPU, Queue
 
 # The simulator starts an operating-system thread for each GPU thread.
 THREADS = 4 if SIMULATED else 256
@@ -16,17 +19,27 @@ SHARED_REQUESTS = 2 if SIMULATED else 1
 _BLOCKS_PER_MULTIPROCESSOR = 2 if SIMULATED else 64
 
 
+class Strided:
+    """The spec of a kernel whose threads stride over its items."""
+
+    launch_config = LaunchConfig(THREADS)
+
+
 def blocks_for(items: int, gpu: GPU) -> int:
-    """For a kernel that strides over its work: enough blocks for an item a thread, up to a few waves."""
-    return min(-(-items // THREADS), _BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors)
+    """Return enough blocks for an item a thread, up to a few waves."""
+    return min(ceil_div(items, THREADS), _BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors)
+
+
+def launch_strided(queue: Queue, function: Any, spec: Strided, items: int, params: tuple) -> None:
+    queue.launch(Kernel(function, spec), blocks_for(items, queue.gpu), params)
 
 
 @inline
-def quotient(a: Int, b: Int) -> Int:
-    """Of unsigned 32-bit numbers, which is cheaper than Python's floor division."""
+def udiv(a: Int, b: Int) -> Int:
+    """Divide as unsigned 32-bit numbers, which is cheaper than Python's floor division."""
     return i32(np.uint32(a) // np.uint32(b))
 
 
 @inline
-def pieces(length: Int, size: Int) -> Int:
-    return quotient(length + size - 1, size)
+def ceil_udiv(length: Int, size: Int) -> Int:
+    return udiv(length + size - 1, size)

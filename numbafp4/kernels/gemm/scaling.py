@@ -42,12 +42,12 @@ def channel_scales(scales: Fp32Scales, expert: Int, span: Int, channel: Int) -> 
 
 @inline
 def _channel_address(scales: Fp32Scales, expert: Int, span: Int, channel: Int) -> Int:
-    return scales.channels + 4 * (expert * scales.expert_step + channel) + 4 * span * scales.channel_span_step
+    return scales.channels + 4 * i32(expert * scales.expert_step + span * scales.channel_span_step + channel)
 
 
 @inline
 def token_scale(scales: Fp32Scales, span: Int, row: Int, offset: int) -> Float:
-    address = scales.tokens + 4 * row + 4 * (span * scales.token_span_step + offset)
+    address = scales.tokens + 4 * i32(span * scales.token_span_step + row) + 4 * offset
     return float_of(load_words("global", 1)(address)[0])
 
 
@@ -129,9 +129,8 @@ class TokenScaleLoader:
         if not self.promotion.is_joint:
             return ONES[0]
         channel = minimum(work.n_block + n_block, params.problem.n_blocks - 1) * ATOM_N
-        return float_of(
-            load_words("global", 1)(_channel_address(params.scales, work.expert, span, channel))[0]
-        )
+        address = _channel_address(params.scales, work.expert, span, channel)
+        return float_of(load_words("global", 1)(address)[0])
 
     @device
     def read(self, slot: Slot, k_tile: Int, role: Role, scales: Any) -> None:

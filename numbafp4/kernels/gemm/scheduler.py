@@ -22,7 +22,7 @@ from numbafp4.device.ptx.memory import load_integer
 from numbafp4.device.ptx.warp import from_lane, from_lower_lane, warp_sum
 from numbafp4.device.specialise import device, inline
 from numbafp4.kernels.gemm.problem import Problem, Work
-from numbafp4.kernels.grid import pieces, quotient
+from numbafp4.kernels.grid import ceil_udiv, udiv
 
 _NO_M_BLOCK = (np.int32(0),) * 4
 
@@ -71,7 +71,7 @@ class GroupedScheduler:
 
 @inline
 def _survey(problem: Problem, m: int, n_blocks: int, lane: Int) -> Survey:
-    run = pieces(problem.experts, 32)
+    run = ceil_udiv(problem.experts, 32)
     first = minimum(lane * run, problem.experts)
     last = minimum(first + run, problem.experts)
     first_row = i32(0)
@@ -85,9 +85,9 @@ def _survey(problem: Problem, m: int, n_blocks: int, lane: Int) -> Survey:
     row, own = first_row, i32(0)
     for expert in range(first, last):
         end = _end_row(problem, expert, row)
-        row, own = end, i32(own + pieces(end - row, m))
+        row, own = end, i32(own + ceil_udiv(end - row, m))
     # Offsets that overlap could count more tiles than 32 bits hold.
-    most = quotient(1 << 30, pieces(problem.n_blocks, n_blocks))
+    most = udiv(1 << 30, ceil_udiv(problem.n_blocks, n_blocks))
     own = minimum(own, most)
     through = _running_sum(own, lane, most)
     return Survey(run, first_row, i32(through - own), through, from_lane(through, 31))
@@ -95,13 +95,16 @@ def _survey(problem: Problem, m: int, n_blocks: int, lane: Int) -> Survey:
 
 @inline
 def _tail(n_blocks: Int, m_blocks: Int, widest: int, least: int, takers: Int) -> Tail:
-    columns = pieces(n_blocks, widest)
-    index = i32(quotient(m_blocks * columns, takers) * takers)
-    m_block = quotient(index, columns)
+    columns = ceil_udiv(n_blocks, widest)
+    index = i32(udiv(m_blocks * columns, takers) * takers)
+    m_block = udiv(index, columns)
     n_block = i32((index - m_block * columns) * widest)
     narrowest = i32(widest)
     for width in range(widest - 1, least - 1, -1):
-        if pieces(n_blocks - n_block, width) + (m_blocks - m_block - 1) * pieces(n_blocks, width) <= takers:
+        if (
+            ceil_udiv(n_blocks - n_block, width) + (m_blocks - m_block - 1) * ceil_udiv(n_blocks, width)
+            <= takers
+        ):
             narrowest = i32(width)
     return Tail(index, m_block, n_block, narrowest)
 
@@ -111,15 +114,15 @@ def _work(problem: Problem, survey: Survey, tail: Tail, index: Int, m: int, m_st
     m_block, first_n_block, width = i32(0), i32(0), i32(widest)
     if index >= tail.start:
         index, m_block, width = i32(index - tail.start), tail.m_block, tail.n_blocks
-        in_first_m_block = pieces(problem.n_blocks - tail.n_block, width)
+        in_first_m_block = ceil_udiv(problem.n_blocks - tail.n_block, width)
         if index < in_first_m_block:
             first_n_block = tail.n_block
         else:
             index, m_block = i32(index - in_first_m_block), i32(m_block + 1)
     elif problem.group_m > 1:
-        index = _down_groups(index, pieces(problem.n_blocks, widest), problem.group_m, tail.start)
-    columns = pieces(problem.n_blocks, width)
-    further = quotient(index, columns)
+        index = _down_groups(index, ceil_udiv(problem.n_blocks, widest), problem.group_m, tail.start)
+    columns = ceil_udiv(problem.n_blocks, width)
+    further = udiv(index, columns)
     m_block, n_block = i32(m_block + further), i32(first_n_block + (index - further * columns) * width)
     exists = m_block < survey.m_blocks
     expert, row, rows, is_alone = (
@@ -132,8 +135,8 @@ def _work(problem: Problem, survey: Survey, tail: Tail, index: Int, m: int, m_st
 @inline
 def _down_groups(index: Int, columns: Int, group_m: Int, end: Int) -> Int:
     """Reorder the tiles of each group of m_blocks that lies wholly before `end`."""
-    start = i32(quotient(index, columns * group_m) * columns * group_m)
-    column = quotient(index - start, group_m)
+    start = i32(udiv(index, columns * group_m) * columns * group_m)
+    column = udiv(index - start, group_m)
     m_block = index - start - column * group_m
     return i32(start + m_block * columns + column) if start + columns * group_m <= end else index
 
@@ -146,9 +149,9 @@ def _find_m_block(problem: Problem, survey: Survey, m_block: Int, m: int, m_step
     skip = i32(m_block - from_lane(survey.m_blocks_before, owner))
     while expert < problem.experts:
         count = i32(_end_row(problem, expert, row) - row)
-        m_blocks = pieces(count, m)
+        m_blocks = ceil_udiv(count, m)
         if skip < m_blocks:
-            size = pieces(count, m_blocks * m_step) * m_step
+            size = ceil_udiv(count, m_blocks * m_step) * m_step
             return expert, i32(row + skip * size), minimum(size, count - skip * size), i32(m_blocks == 1)
         expert, row, skip = i32(expert + 1), i32(row + count), i32(skip - m_blocks)
     return _NO_M_BLOCK

@@ -30,7 +30,7 @@ from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Role, Work, own_cha
 from numbafp4.kernels.gemm.scaling import ONES, Promotion, channel_scales, promote, token_scale
 from numbafp4.kernels.gemm.scheduler import GroupedScheduler
 from numbafp4.kernels.gemm.sm80_tiles import M_STEP, Sm80Tile, choose_tile, fitted
-from numbafp4.kernels.grid import pieces
+from numbafp4.kernels.grid import ceil_udiv
 from numbafp4.runtime.kernel import Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 
@@ -52,7 +52,7 @@ def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
     survey, tail = spec.scheduler.start(problem, block_count(), i32(thread & 31))
     takers = block_count()
     if tile.m == M_STEP:  # wider tiles are bound by the tensor cores, and lose by it
-        takers = _even_takers(i32(survey.m_blocks * pieces(problem.n_blocks, tile.n_blocks)))
+        takers = _even_takers(i32(survey.m_blocks * ceil_udiv(problem.n_blocks, tile.n_blocks)))
     while block_index() < takers:
         work = spec.scheduler.work(problem, survey, tail, index)
         if work.rows <= 0:
@@ -75,12 +75,12 @@ def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
 @inline
 def _even_takers(tiles: Int) -> Int:
     """Return the fewest blocks that need no more waves than all. A thin last wave cannot fill the bus."""
-    return pieces(tiles, maximum(pieces(tiles, block_count()), 1))
+    return ceil_udiv(tiles, maximum(ceil_udiv(tiles, block_count()), 1))
 
 
 @inline
 def _own_share(work: Work, split: Int, ways: int) -> Work:
-    share = pieces(work.k_end - work.k_start, ways)
+    share = ceil_udiv(work.k_end - work.k_start, ways)
     start = i32(work.k_start + split * share)
     end = minimum(start + share, work.k_end)
     return Work(work.expert, work.row, work.rows, work.n_block, work.n_blocks, start, end, work.is_read_once)

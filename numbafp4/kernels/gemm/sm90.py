@@ -42,7 +42,7 @@ from numbafp4.kernels.gemm.sm90_tiles import (
     fitted,
     registers_needed,
 )
-from numbafp4.kernels.grid import quotient
+from numbafp4.kernels.grid import udiv
 from numbafp4.runtime.kernel import Kernel, LaunchConfig, TensorMap
 from numbafp4.runtime.queue import Queue
 
@@ -67,12 +67,14 @@ def sm90_gemm(spec: "Sm90Gemm", params: Params) -> None:
         if spec.moves_registers:
             tma.set_registers("dec", spec.producer_registers)()
         warp = from_lane(thread >> 5 & 3, 0)
-        if spec.token_scales or warp == 0:
+        if warp == 0:
+            spec.announce_end(spec.produce(params, 0, i32(thread & 31)))
+        elif spec.token_scales:
             spec.produce(params, warp, i32(thread & 31))
     else:
         if spec.moves_registers:
             tma.set_registers("inc", tile.consumer_registers)()
-        split = quotient(warpgroup, tile.n_blocks) if tile.split_k > 1 else i32(0)
+        split = udiv(warpgroup, tile.n_blocks) if tile.split_k > 1 else i32(0)
         spec.consume(params, Role(i32(warpgroup - split * tile.n_blocks), split, i32(thread & 127)))
 
 
@@ -84,22 +86,20 @@ class Sm90Gemm:
     parts: Parts
 
     @device
-    def produce(self, params: Params, warp: Int, lane: Int) -> None:
+    def produce(self, params: Params, warp: Int, lane: Int) -> Slot:
         """Find this block's tiles, and send each through the pipeline."""
         cluster, slot = self.tile.cluster, first_slot()
-        takers, index = quotient(block_count(), cluster), quotient(block_index(), cluster)
+        takers, index = udiv(block_count(), cluster), udiv(block_index(), cluster)
         survey, tail = self.scheduler.start(params.problem, takers, lane)
         while True:
             work = self.scheduler.work(params.problem, survey, tail, index)
             if work.rows <= 0:
-                break
+                return slot
             work, index = own_half(work) if cluster > 1 else work, i32(index + takers)
             if self.token_scales and warp:
                 slot = self.feed_token_scales(params, work, slot, warp, lane)
             else:
                 slot = self.load_tile(params, work, slot)
-        if warp == 0:
-            self.announce_end(slot)
 
     @device
     def consume(self, params: Params, role: Role) -> None:
@@ -162,10 +162,7 @@ class Sm90Gemm:
         """Warps 1 to 3 share out the stages."""
         k_tile = work.k_start
         while k_tile < work.k_end:
-            if (
-                self.token_scales
-                and quotient(slot.stage - shared_base(), self.tile.stage_bytes) % 3 == warp - 1
-            ):
+            if self.token_scales and udiv(slot.stage - shared_base(), self.tile.stage_bytes) % 3 == warp - 1:
                 self.token_scales.feed(params, work, k_tile, slot, lane)
             k_tile, slot = i32(k_tile + self.tile.k_tiles), self.pipeline.advance(slot)
         return slot

@@ -13,7 +13,7 @@ from numbafp4.kernels.gemm.mma import Accumulators, Wgmma
 from numbafp4.kernels.gemm.pipeline import Pipeline, Region, Slot
 from numbafp4.kernels.gemm.problem import Role, Work
 from numbafp4.kernels.gemm.scaling import ONES, ChannelScaleLoader, TokenScaleLoader, promote
-from numbafp4.kernels.grid import quotient
+from numbafp4.kernels.grid import udiv
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Mainloop:
         self.mma.pin(acc)
         if self.promoter:
             self.acc.clear(totals)
-        return quotient(work.rows - 1, self.pipeline.tile.m_step), i32(work.k_end - work.k_start)
+        return udiv(work.rows - 1, self.pipeline.tile.m_step), i32(work.k_end - work.k_start)
 
     @device
     def operands(self, slot: Slot, k_tile: Int, role: Role) -> tuple:

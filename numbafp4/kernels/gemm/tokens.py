@@ -54,7 +54,8 @@ def rotated(queue: Queue, x: DeviceArray) -> DeviceArray:
 def decoded(queue: Queue, x: Packed, dtype: np.dtype = FLOAT32) -> DeviceArray:
     """Return the values as they were quantised: rotated values stay rotated."""
     values = queue.temporary(x.blocking.shape, dtype)
-    casts.dequantize(queue, x[1:], dataclasses.replace(x.blocking, hadamard=False), values.ndim - 1, values)
+    unrotated = x._replace(blocking=dataclasses.replace(x.blocking, hadamard=False))
+    casts.dequantize(queue, unrotated, values.ndim - 1, values)
     return values
 
 

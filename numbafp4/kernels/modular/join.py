@@ -11,7 +11,7 @@ from numbafp4.arithmetic.modular import NARROW, PackedModulus, add, pack_modulus
 from numbafp4.arithmetic.primitives import Int, ceil_div, i64, u64
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import device, unrolled
-from numbafp4.kernels.grid import THREADS, blocks_for, quotient
+from numbafp4.kernels.grid import THREADS, blocks_for, udiv
 from numbafp4.kernels.modular.split import Extent, extent_of
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
@@ -88,8 +88,8 @@ class JoinSpec:
 def join_sums(spec: JoinSpec, params: Params) -> None:
     (rows, columns, out_stride, _), (_, planes, row_stride, plane_stride) = params.extent, params.planes
     join = Join(planes, params.weights, unpack_modulus(params.modulus))
-    for index in range(cuda.grid(1), quotient(rows + _ROWS - 1, _ROWS) * columns, cuda.gridsize(1)):
-        m_block = quotient(index, columns)
+    for index in range(cuda.grid(1), udiv(rows + _ROWS - 1, _ROWS) * columns, cuda.gridsize(1)):
+        m_block = udiv(index, columns)
         row, column = m_block * _ROWS, index - m_block * columns
         states = tuple(spec.joiner.start for _ in unrolled(_ROWS))
         for plane in range(planes - 1, -1, -1):

@@ -16,7 +16,7 @@ from numbafp4.arithmetic.primitives import Int, i32, i64, u64
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import device, registers, unrolled
 from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N
-from numbafp4.kernels.grid import THREADS, blocks_for, quotient
+from numbafp4.kernels.grid import THREADS, blocks_for, udiv
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -66,7 +66,7 @@ class ByteRows:
     @device
     def place(self, run: Int, planes: Planes) -> tuple[Int, Int, Int]:
         """Return the row and the column at which a run starts, and its word in a plane."""
-        row = quotient(run, planes.columns >> 3)
+        row = udiv(run, planes.columns >> 3)
         within = run - row * (planes.columns >> 3)
         return i64(row), i64(RUN * within), row * planes.pitch + within
 
@@ -93,7 +93,7 @@ class ByteAtoms(ByteRows):
 
     @device
     def place(self, run: Int, planes: Planes) -> tuple[Int, Int, Int]:
-        k_atom = quotient(run, planes.rows * (ATOM_K // RUN))
+        k_atom = udiv(run, planes.rows * (ATOM_K // RUN))
         within = run - k_atom * planes.rows * (ATOM_K // RUN)
         channel = (within >> 7) * 16 + (within >> 3 & 7) * 2
         column = k_atom * ATOM_K + (within >> 6 & 1) * 32 + (within & 1) * 16 + (within >> 1 & 3) * 4

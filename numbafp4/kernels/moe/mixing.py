@@ -12,7 +12,7 @@ from numbafp4.arithmetic.floats import reader, writer
 from numbafp4.arithmetic.primitives import Float, Int, add, ceil_div, divide, multiply
 from numbafp4.compat import SIMULATED, import_cuda
 from numbafp4.device.specialise import device, inline, registers, unrolled
-from numbafp4.kernels.grid import THREADS, blocks_for, quotient
+from numbafp4.kernels.grid import THREADS, blocks_for, udiv
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -122,7 +122,7 @@ def _fetch(params: CombineParams, slot: Int, end: Int, column: Int) -> tuple:
 def combine_experts(spec: Combine, params: CombineParams) -> None:
     """Sum a token's outputs by their shares, in the order of its slots. A thread takes a few words."""
     items = spec.source.items
-    token = quotient(cuda.blockIdx.x, params.row_blocks)
+    token = udiv(cuda.blockIdx.x, params.row_blocks)
     column = (cuda.blockIdx.x - token * params.row_blocks) * _WORDS * THREADS + cuda.threadIdx.x
     acc, end = registers(_WORDS * items, np.float32), (token + 1) * params.top_k
     for i in unrolled(_WORDS * items):

@@ -15,7 +15,7 @@ from numba import int64
 from numbafp4.arithmetic.primitives import Int, ceil_div
 from numbafp4.compat import SIMULATED, import_cuda
 from numbafp4.device.specialise import inline, registers, unrolled
-from numbafp4.kernels.grid import SHARED_REQUESTS, quotient
+from numbafp4.kernels.grid import SHARED_REQUESTS, udiv
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -59,7 +59,7 @@ def count_chunks(spec: Sort, params: Slots) -> None:
     for _ in range(SHARED_REQUESTS):
         counts = cuda.shared.array(_THREADS, np.int32)
         cuda.syncthreads()
-    group, thread = quotient(cuda.blockIdx.x, params.chunks), cuda.threadIdx.x
+    group, thread = udiv(cuda.blockIdx.x, params.chunks), cuda.threadIdx.x
     first, chunk = group * _THREADS, cuda.blockIdx.x - group * params.chunks
     counts[thread] = 0
     cuda.syncthreads()
@@ -82,7 +82,7 @@ def gather_tokens(spec: Sort, params: Params) -> None:
     slots, slot, thread = params.slots, np.int64(cuda.blockIdx.x), np.int64(cuda.threadIdx.x)
     is_offset, words = slot >= slots.total, registers(_LOADS, spec.word)
     expert = slot - slots.total if is_offset else np.int64(slots.ids[slot])
-    token = quotient(min(slot, slots.total - 1), params.top_k)
+    token = udiv(min(slot, slots.total - 1), params.top_k)
     _load_words(params, token, thread, words)  # the token is on its way while its row is found
     if not 0 <= expert < slots.experts + is_offset:
         if thread == 0:
@@ -105,7 +105,7 @@ def gather_tokens(spec: Sort, params: Params) -> None:
 def _count_earlier_slots(slots: Slots, slot: Int, expert: Int, thread: Int) -> Int:
     """Count with the whole block. A `slot` past the last sorts before all of its expert's."""
     ids, table, total, chunk_size, chunks, _ = slots
-    chunk, own = quotient(slot, chunk_size) if slot < total else 0, 0
+    chunk, own = udiv(slot, chunk_size) if slot < total else 0, 0
     for other in range(chunk * chunk_size + thread, min((chunk + 1) * chunk_size, total), _THREADS):
         rival = np.int64(ids[other])
         own += int((chunks == 1) & (rival >= 0) & (rival < expert))
