@@ -1,16 +1,11 @@
 """Each matrix's largest magnitude, which NVFP4's global scale comes from."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.floats import FLOAT32, INFINITY, MAGNITUDE, NAN, SIGN
-from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, select
-from numbafp4.arithmetic.scales import recipe_for
-from numbafp4.device.specialise import inline
-from numbafp4.formats import BlockFormat
+from numbafp4.arithmetic.floats import FLOAT32
+from numbafp4.arithmetic.primitives import bits_of
 from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray, View
@@ -32,18 +27,3 @@ def given_amax(queue: Queue, amax: View, matrices: tuple[int, ...]) -> Amax:
     strides = [0] * len(matrices) + [s * (n > 1) for n, s in zip(amax.shape, amax.byte_strides, strict=True)]
     spread = DeviceArray(amax.pointer, matrices, amax.dtype, amax.device, amax, tuple(strides[amax.ndim :]))
     return Amax(contiguous(queue, spread, FLOAT32))
-
-
-@functools.cache
-def global_rule(format: BlockFormat, recipe: str) -> Callable[[Int], tuple[Float, Float, Float]]:
-    """`amax, working, published = rule(amax_bits)`. A negative or non-finite amax publishes NaN."""
-    matrix_rule = recipe_for(format, recipe).matrix
-
-    @inline
-    def rule(bits: Int) -> tuple[Float, Float, Float]:
-        is_usable = bits == SIGN or 0 <= bits < INFINITY
-        amax = float_of(select(is_usable, bits & MAGNITUDE, 0))
-        working, published = matrix_rule(amax)
-        return amax, working, select(is_usable, published, float_of(NAN))
-
-    return rule

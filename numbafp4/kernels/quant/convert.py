@@ -1,13 +1,15 @@
 """Copying an array of any strides into contiguous rows, with a change of dtype if asked."""
 
-import functools
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from numba import int64
 
-from numbafp4.arithmetic.floats import reader, unchanged, writer
+from numbafp4.arithmetic.floats import reader, writer
 from numbafp4.compat import import_cuda
-from numbafp4.kernels.grid import THREADS, blocks_for
-from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
+from numbafp4.kernels.grid import Strided, launch_strided
+from numbafp4.runtime.kernel import Items
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -16,37 +18,45 @@ cuda = import_cuda()
 _ROW_AXES = 3
 
 
-@functools.cache
-def convert_kernel(source_dtype: np.dtype, target_dtype: np.dtype) -> OldKernel:
-    same = source_dtype == target_dtype
-    read, write = (unchanged, unchanged) if same else (reader(source_dtype), writer(target_dtype))
+class Params(NamedTuple):
+    """The source's axes, from the innermost out. Strides count items."""
 
-    def convert(
-        source: Items,
-        target: Items,
-        start: int,
-        count: int,
-        pitch: int,
-        columns: int,
-        column_stride: int,
-        inner: int,
-        inner_stride: int,
-        middle: int,
-        middle_stride: int,
-        outer_stride: int,
-    ) -> None:
-        for index in range(cuda.grid(1), count, cuda.gridsize(1)):
-            row, column = index // columns, index % columns
-            plane = row // inner
-            at = row % inner * inner_stride + plane % middle * middle_stride + plane // middle * outer_stride
-            target[row * pitch + column] = write(read(source[start + at + column * column_stride]))
+    source: Annotated[Items, "source"]
+    target: Annotated[Items, "target"]
+    start: int64
+    total: int64
+    pitch: int64
+    columns: int64
+    column_stride: int64
+    inner: int64
+    inner_stride: int64
+    middle: int64
+    middle_stride: int64
+    outer_stride: int64
 
-    parameters = (pointer_to(source_dtype), pointer_to(target_dtype), *[INT64] * 10)
-    return OldKernel(f"convert {source_dtype} {target_dtype}", convert, parameters, THREADS)
+
+@dataclass(frozen=True)
+class Convert(Strided):
+    source: np.dtype
+    target: np.dtype
+
+
+@cuda.jit
+def convert_items(spec: Convert, params: Params) -> None:
+    for index in range(cuda.grid(1), params.total, cuda.gridsize(1)):
+        row, column = divmod(index, params.columns)
+        plane, inner = divmod(row, params.inner)
+        outer, middle = divmod(plane, params.middle)
+        at = inner * params.inner_stride + middle * params.middle_stride + outer * params.outer_stride
+        item = params.source[params.start + at + column * params.column_stride]
+        is_same = spec.source == spec.target
+        params.target[row * params.pitch + column] = (
+            item if is_same else writer(spec.target)(reader(spec.source)(item))
+        )
 
 
 def contiguous(queue: Queue, source: DeviceArray, dtype: np.dtype | None = None) -> DeviceArray:
-    """`source` itself if it is contiguous and of that dtype, or else a temporary that is."""
+    """Return `source` itself if it is contiguous and of that dtype, or else a temporary that is."""
     dtype = source.dtype if dtype is None else dtype
     if source.strides is None and source.dtype == dtype:
         return source
@@ -74,10 +84,8 @@ def copy(queue: Queue, source: DeviceArray, target: DeviceArray) -> None:
     (outer, outer_stride), (middle, middle_stride), (inner, inner_stride) = row_axes
     rows, pitch = outer * middle * inner, target.shape[-1] if target.shape else 1
 
-    if source.dtype == target.dtype:  # only the size matters, so one kernel serves many dtypes
-        kernel = convert_kernel(np.dtype(f"u{itemsize}"), np.dtype(f"u{itemsize}"))
-    else:
-        kernel = convert_kernel(source.dtype, target.dtype)
+    # Where the dtype stays only its size matters, so one kernel serves many.
+    dtypes = [np.dtype(f"u{itemsize}")] * 2 if source.dtype == target.dtype else [source.dtype, target.dtype]
     low, high = source.bounds()
     span = source.reinterpret(((high - low) // itemsize,), offset=low - source.pointer)
     for piece, index in enumerate(np.ndindex(*[n for n, _ in looped])):
@@ -86,13 +94,12 @@ def copy(queue: Queue, source: DeviceArray, target: DeviceArray) -> None:
         )
         part = target.reinterpret((rows, pitch), offset=piece * rows * pitch * target.dtype.itemsize)
         axes = (columns, column_stride, inner, inner_stride, middle, middle_stride, outer_stride)
-        queue.launch(
-            kernel, blocks_for(rows * columns, queue.gpu), span, part, start, rows * columns, pitch, *axes
-        )
+        params = Params(span, part, start, rows * columns, pitch, *axes)
+        launch_strided(queue, convert_items, Convert(*dtypes), params.total, params)
 
 
 def merged_axes(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The same (size, stride) axes, with neighbours joined where one stride can walk both."""
+    """Return the same (size, stride) axes, with neighbours joined where one stride can walk both."""
     merged: list[tuple[int, int]] = []
     for size, stride in axes:
         if merged and merged[-1][1] == size * stride:

@@ -1,10 +1,10 @@
 """Encoding and decoding, a value at a time."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from numba import int64
 
 from numbafp4.arithmetic.elements import RANDOM_BITS, decoder, encoder
 from numbafp4.arithmetic.floats import exact_reader, writer
@@ -12,26 +12,33 @@ from numbafp4.arithmetic.philox import random_field
 from numbafp4.arithmetic.primitives import Float, Int, i32
 from numbafp4.compat import import_cuda
 from numbafp4.device.ptx import convert
-from numbafp4.device.specialise import inline
+from numbafp4.device.specialise import device
 from numbafp4.formats import ElementFormat
-from numbafp4.kernels.grid import THREADS, blocks_for
+from numbafp4.kernels.grid import Strided, launch_strided
 from numbafp4.rounding import Rounding
-from numbafp4.runtime.kernel import INT64, Items, OldKernel, Parameter, pointer_to
+from numbafp4.runtime.kernel import Items
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
 cuda = import_cuda()
 
-_BYTES = pointer_to(np.uint8)
+
+class Randomness(NamedTuple):
+    bits: Annotated[Items, "rounder.bits_dtype"]
+    seed: int64
+    offset: int64
+
+    @classmethod
+    def of(cls, rounding: Rounding) -> "Randomness":
+        return cls(rounding.bits, rounding.seed, rounding.offset)
 
 
-class Rounder(NamedTuple):
-    """How a kernel rounds. It takes `parameters` last, and passes them to `encode` as a tuple."""
-
+@dataclass(frozen=True)
+class Rounder:
     element: ElementFormat
     mode: str
     saturate: bool
-    has_bits: bool
+    has_bits: bool  # the caller's own
     in_hardware: bool
 
     @classmethod
@@ -44,77 +51,69 @@ class Rounder(NamedTuple):
         return cls(element, rounding.mode, saturate, has_bits, in_hardware)
 
     @property
-    def parameters(self) -> tuple[Parameter, ...]:
-        """For the given bits, the seed and the offset."""
-        return pointer_to(np.uint16 if self.mode == "stochastic" else np.uint8), INT64, INT64
+    def bits_dtype(self) -> type[np.integer]:
+        return np.uint16 if self.mode == "stochastic" else np.uint8
+
+    @device
+    def encode(self, x: Float, position: Int, random: Randomness) -> Int:
+        element, width, place = self.element, RANDOM_BITS[self.mode], random.offset + position
+        if self.in_hardware:  # with the word and place that the vectorized kernels give it, so chunks agree
+            quad = convert.encode_stochastic(element)((x, x, x, x), random_field(place >> 2, 32, random.seed))
+            return i32(quad >> (place & 3) * convert.spacing(element) & (1 << element.bits) - 1)
+        encode = encoder(element, self.mode, self.saturate)
+        if self.has_bits:
+            return encode(x, i32(random.bits[position]))
+        return encode(x, random_field(place, width, random.seed) if width else 0)
 
 
-@functools.cache
-def value_encoder(rounder: Rounder) -> Callable[[Float, Int, Any], Int]:
-    """`encode(x, position, (bits, seed, offset))`."""
-    element, mode, saturate, has_bits, in_hardware = rounder
-    encode, width = encoder(element, mode, saturate), RANDOM_BITS[mode]
-    if has_bits:
-        return inline(lambda x, position, random: encode(x, i32(random[0][position])))
-    if not width:
-        return inline(lambda x, position, random: encode(x, 0))
-    if not in_hardware:
-        return inline(
-            lambda x, position, random: encode(x, random_field(random[2] + position, width, random[1]))
-        )
-    encode_quad, spacing, mask = (
-        convert.encode_stochastic(element),
-        convert.spacing(element),
-        2**element.bits - 1,
-    )
-
-    @inline
-    def in_its_quad(x: Float, position: Int, random: Any) -> Int:
-        """With the word and the place that the streaming kernels give it, so that chunks round alike."""
-        position += random[2]
-        quad = encode_quad((x, x, x, x), random_field(position >> 2, 32, random[1]))
-        return i32((quad >> (position & 3) * spacing) & mask)
-
-    return in_its_quad
+class EncodeParams(NamedTuple):
+    x: Annotated[Items, "dtype"]
+    codes: Annotated[Items, np.uint8]
+    first: int64
+    end: int64
+    random: Randomness
 
 
-@functools.cache
-def encode_kernel(dtype: np.dtype, rounder: Rounder) -> OldKernel:
-    read, encode = exact_reader(dtype), value_encoder(rounder)
-
-    def encode_values(
-        x: Items, codes: Items, first: int, count: int, bits: Items, seed: int, offset: int
-    ) -> None:
-        for position in range(first + cuda.grid(1), count, cuda.gridsize(1)):
-            codes[position] = encode(read(x[position]), position, (bits, seed, offset))
-
-    parameters = (pointer_to(dtype), _BYTES, INT64, INT64, *rounder.parameters)
-    return OldKernel(f"encode values {dtype} {rounder}", encode_values, parameters, THREADS)
+@dataclass(frozen=True)
+class Encode(Strided):
+    dtype: np.dtype
+    rounder: Rounder
 
 
-@functools.cache
-def decode_kernel(element: ElementFormat, dtype: np.dtype) -> OldKernel:
-    decode, write = decoder(element), writer(dtype)
+@cuda.jit
+def encode_values(spec: Encode, params: EncodeParams) -> None:
+    for at in range(params.first + cuda.grid(1), params.end, cuda.gridsize(1)):
+        params.codes[at] = spec.rounder.encode(exact_reader(spec.dtype)(params.x[at]), at, params.random)
 
-    def decode_codes(codes: Items, out: Items, first: int, count: int) -> None:
-        for position in range(first + cuda.grid(1), count, cuda.gridsize(1)):
-            out[position] = write(decode(codes[position]))
 
-    return OldKernel(
-        f"decode {element} {dtype}", decode_codes, (_BYTES, pointer_to(dtype), INT64, INT64), THREADS
-    )
+class DecodeParams(NamedTuple):
+    codes: Annotated[Items, np.uint8]
+    out: Annotated[Items, "dtype"]
+    first: int64
+    end: int64
+
+
+@dataclass(frozen=True)
+class Decode(Strided):
+    dtype: np.dtype
+    element: ElementFormat
+
+
+@cuda.jit
+def decode_codes(spec: Decode, params: DecodeParams) -> None:
+    for at in range(params.first + cuda.grid(1), params.end, cuda.gridsize(1)):
+        params.out[at] = writer(spec.dtype)(decoder(spec.element)(params.codes[at]))
 
 
 def encode(
     queue: Queue, x: DeviceArray, rounder: Rounder, rounding: Rounding, codes: DeviceArray, first: int
 ) -> None:
-    """The values from `first` on."""
-    random = (rounding.bits, rounding.seed, rounding.offset)
-    blocks = blocks_for(x.size - first, queue.gpu)
-    queue.launch(encode_kernel(x.dtype, rounder), blocks, x, codes, first, x.size, *random)
+    """Encode the values from `first` on."""
+    params = EncodeParams(x, codes, first, x.size, Randomness.of(rounding))
+    launch_strided(queue, encode_values, Encode(x.dtype, rounder), x.size - first, params)
 
 
 def decode(queue: Queue, codes: DeviceArray, element: ElementFormat, out: DeviceArray, first: int) -> None:
-    """The codes from `first` on."""
-    blocks = blocks_for(codes.size - first, queue.gpu)
-    queue.launch(decode_kernel(element, out.dtype), blocks, codes, out, first, codes.size)
+    """Decode the codes from `first` on."""
+    params = DecodeParams(codes, out, first, codes.size)
+    launch_strided(queue, decode_codes, Decode(out.dtype, element), codes.size - first, params)

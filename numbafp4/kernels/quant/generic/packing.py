@@ -1,57 +1,55 @@
 """Packing and unpacking rows of codes."""
 
-import functools
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from numba import int64
 
 from numbafp4.arithmetic.packing import Packing, code_in_row
-from numbafp4.arithmetic.primitives import i32
 from numbafp4.compat import import_cuda
-from numbafp4.device.specialise import compiled
-from numbafp4.formats import ElementFormat, packing_group
-from numbafp4.kernels.grid import THREADS, blocks_for
+from numbafp4.formats import ElementFormat
+from numbafp4.kernels.grid import Strided, launch_strided
 from numbafp4.kernels.quant.convert import contiguous
-from numbafp4.runtime.kernel import INT64, Items, OldKernel, pointer_to
+from numbafp4.runtime.kernel import Items
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
 cuda = import_cuda()
 
-_PARAMETERS = (pointer_to(np.uint8), pointer_to(np.uint8), INT64, INT64, INT64)
+
+class Params(NamedTuple):
+    codes: Annotated[Items, np.uint8]
+    data: Annotated[Items, np.uint8]
+    total: int64  # of the groups to pack, or of the codes to unpack
+    columns: int64
+    row_bytes: int64
 
 
-@functools.cache
-def pack_kernel(element: ElementFormat) -> OldKernel:
-    bits, group, store = element.bits, Packing(element).codes, compiled(Packing(element).store)
-
-    def pack_groups(codes: Items, data: Items, count: int, columns: int, groups: int) -> None:
-        for index in range(cuda.grid(1), count, cuda.gridsize(1)):
-            row, first, word = index // groups, index % groups * group, i32(0)
-            for i in range(min(group, columns - first)):
-                word = i32(word | (i32(codes[row * columns + first + i]) & (1 << bits) - 1) << bits * i)
-            store(data, index, word)
-
-    return OldKernel(f"pack {bits}", pack_groups, _PARAMETERS, THREADS)
+class Pack(Packing, Strided):
+    pass
 
 
-@functools.cache
-def unpack_kernel(bits: int) -> OldKernel:
-    def unpack_codes(data: Items, codes: Items, count: int, columns: int, row_bytes: int) -> None:
-        for position in range(cuda.grid(1), count, cuda.gridsize(1)):
-            codes[position] = code_in_row(data, position // columns * row_bytes, position % columns, bits)
+@cuda.jit
+def pack_groups(spec: Pack, params: Params) -> None:
+    for index in range(cuda.grid(1), params.total, cuda.gridsize(1)):
+        row, group = divmod(index, params.row_bytes // spec.nbytes)
+        first = group * spec.codes
+        spec.pack(params.codes, row * params.columns + first, params.columns - first, params.data, index)
 
-    return OldKernel(f"unpack {bits}", unpack_codes, _PARAMETERS, THREADS)
+
+@cuda.jit
+def unpack_codes(spec: Pack, params: Params) -> None:
+    for position in range(cuda.grid(1), params.total, cuda.gridsize(1)):
+        row, column = divmod(position, params.columns)
+        params.codes[position] = code_in_row(params.data, row * params.row_bytes, column, spec.element.bits)
 
 
 def pack(queue: Queue, codes: DeviceArray, element: ElementFormat, data: DeviceArray) -> None:
-    group_bytes = packing_group(element)[1]
-    sizes = (data.size // group_bytes, codes.shape[-1], data.shape[-1] // group_bytes)
-    queue.launch(
-        pack_kernel(element), blocks_for(sizes[0], queue.gpu), contiguous(queue, codes), data, *sizes
-    )
+    spec = Pack(element)
+    params = Params(contiguous(queue, codes), data, data.size // spec.nbytes, codes.shape[-1], data.shape[-1])
+    launch_strided(queue, pack_groups, spec, params.total, params)
 
 
 def unpack(queue: Queue, data: DeviceArray, element: ElementFormat, codes: DeviceArray) -> None:
-    sizes = (codes.size, codes.shape[-1], data.shape[-1])
-    blocks = blocks_for(codes.size, queue.gpu)
-    queue.launch(unpack_kernel(element.bits), blocks, contiguous(queue, data), codes, *sizes)
+    params = Params(codes, contiguous(queue, data), codes.size, codes.shape[-1], data.shape[-1])
+    launch_strided(queue, unpack_codes, Pack(element), codes.size, params)

@@ -1,152 +1,140 @@
 """Block quantisation in steps: find each block's largest magnitude, choose scales, then encode."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from numba import int32, int64
 
-from numbafp4.arithmetic.floats import FLOAT32, INFINITY, reader
+from numbafp4.arithmetic.floats import FLOAT32, is_nan, reader
 from numbafp4.arithmetic.packing import Packing
-from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, i32
-from numbafp4.arithmetic.scales import FOUR_OVER_SIX, is_nan, recipe_for, scaled_to_four, squared_error
-from numbafp4.blocking import Blocking
+from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, ceil_div, i32
+from numbafp4.arithmetic.recipes import Choice, Matrix, Recipe
 from numbafp4.compat import import_cuda
-from numbafp4.device.specialise import compiled, inline
-from numbafp4.formats import BlockFormat, packing_group
-from numbafp4.kernels.grid import THREADS, blocks_for
+from numbafp4.device.specialise import device, unrolled
+from numbafp4.formats import BlockFormat
+from numbafp4.kernels.grid import Strided, launch_strided
 from numbafp4.kernels.quant import convert
-from numbafp4.kernels.quant.amax import Amax, global_rule
+from numbafp4.kernels.quant.amax import Amax
 from numbafp4.kernels.quant.generic import hadamard
-from numbafp4.kernels.quant.generic.elements import Rounder, value_encoder
+from numbafp4.kernels.quant.generic.blocks import Blocks, block_of, scale_dtype
+from numbafp4.kernels.quant.generic.elements import Randomness, Rounder
 from numbafp4.kernels.quant.generic.maxima import block_maxima, matrix_maxima
+from numbafp4.operands import Packed
 from numbafp4.rounding import Rounding
-from numbafp4.runtime.kernel import INT32, INT64, Items, OldKernel, pointer_to
+from numbafp4.runtime.kernel import Items
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
 cuda = import_cuda()
 
-_FLOATS = pointer_to(np.float32)
+
+class ScaleParams(NamedTuple):
+    x: Annotated[Items, "dtype"]
+    maxima: Annotated[Items, np.float32]
+    factors: Annotated[Items, np.float32]
+    scales: Annotated[Items, "scale_dtype"]
+    global_scales: Annotated[Items, np.float32]
+    amax: Annotated[Items, np.float32]
+    amax_bits: int32
+    has_amax: int64
+    blocks: Blocks
 
 
-def _error_summer(format: BlockFormat, dtype: np.dtype) -> Callable[[Items, Any, Any, Float], Float]:
-    read, error = reader(dtype), squared_error(format.element)
+@dataclass(frozen=True)
+class ChooseScales(Strided):
+    dtype: np.dtype
+    recipe: Recipe
 
-    @inline
-    def total_error(x: Items, block: Any, choice: Any, matrix_amax: Float) -> Float:
-        start, height, width, pitch = block
-        total = np.float32(0)
-        for row in range(height):
-            for column in range(width):
-                total = add(
-                    total, error(read(x[start + row * pitch + column]), choice[0], choice[1], matrix_amax)
-                )
+    scale_dtype = property(scale_dtype)
+
+    @property
+    def format(self) -> BlockFormat:
+        return self.recipe.format
+
+    @device
+    def matrix(self, params: ScaleParams, index: Int) -> Matrix:
+        return self.recipe.matrix(bits_of(params.amax[index]) if params.has_amax else params.amax_bits)
+
+    @device
+    def error(self, params: ScaleParams, rows: range, column: Int, choice: Choice, matrix: Matrix) -> Float:
+        total, blocks = np.float32(0), params.blocks
+        for row in rows:
+            for at in range(column, min(column + blocks.width, blocks.columns)):
+                x = reader(self.dtype)(params.x[row * blocks.columns + at])
+                total = add(total, self.recipe.error(x, choice, matrix))
         return total
 
-    return total_error
+
+@cuda.jit
+def choose_scales(spec: ChooseScales, params: ScaleParams) -> None:
+    recipe, blocks = spec.recipe, params.blocks
+    if spec.format.has_global_scale:
+        for index in range(cuda.grid(1), blocks.matrices, cuda.gridsize(1)):
+            params.global_scales[index] = spec.matrix(params, index).global_scale
+    for block in range(cuda.grid(1), blocks.matrices * blocks.down * blocks.across, cuda.gridsize(1)):
+        m_block, across = divmod(block, blocks.across)
+        index, down = divmod(m_block, blocks.down)
+        first_row, column = index * blocks.rows + down * blocks.height, across * blocks.width
+        rows = range(first_row, min(first_row + blocks.height, (index + 1) * blocks.rows))
+        matrix, largest = spec.matrix(params, index), bits_of(params.maxima[block])
+        errors = tuple(
+            spec.error(params, rows, column, recipe.candidate(i, largest, matrix.working), matrix)
+            for i in unrolled(recipe.candidates)
+        )
+        scale, params.factors[block] = recipe.choose(largest, matrix, errors)
+        if spec.format.scale:
+            for row in rows:
+                params.scales[row * blocks.across + across] = scale
+        else:
+            params.scales[block] = scale
 
 
-@functools.cache
-def scales_kernel(format: BlockFormat, recipe: str, dtype: np.dtype) -> OldKernel:
-    matrix_rule, block_rule = global_rule(format, recipe), recipe_for(format, recipe).block
-    has_global_scale, repeats_scales = format.has_global_scale, format.scale is not None
-    tries_four, total_error = recipe == FOUR_OVER_SIX, _error_summer(format, dtype)
-
-    def choose_scales(
-        x: Items,
-        maxima: Items,
-        factors: Items,
-        scales: Items,
-        global_scales: Items,
-        amax: Items,
-        amax_bits: Int,
-        has_amax: int,
-        matrices: int,
-        rows: int,
-        columns: int,
-        height: int,
-        width: int,
-        down: int,
-        across: int,
-    ) -> None:
-        if has_global_scale:
-            for matrix in range(cuda.grid(1), matrices, cuda.gridsize(1)):
-                global_scales[matrix] = matrix_rule(bits_of(amax[matrix]) if has_amax else amax_bits)[2]
-        for block in range(cuda.grid(1), matrices * down * across, cuda.gridsize(1)):
-            matrix, row, column = (
-                block // across // down,
-                block // across % down * height,
-                block % across * width,
-            )
-            first_row, own_rows = matrix * rows + row, min(height, rows - row)
-            matrix_amax, working, _ = matrix_rule(bits_of(amax[matrix]) if has_amax else amax_bits)
-            largest = bits_of(maxima[block])
-            choice = block_rule(largest, working)
-            if tries_four and largest < INFINITY:
-                other = scaled_to_four(largest, working)
-                place = (first_row * columns + column, own_rows, min(width, columns - column), columns)
-                if total_error(x, place, other, matrix_amax) < total_error(x, place, choice, matrix_amax):
-                    choice = other
-            factors[block] = choice[1]
-            if repeats_scales:
-                for line in range(first_row, first_row + own_rows):
-                    scales[line * across + block % across] = choice[0]
-            else:
-                scales[block] = choice[0]
-
-    scales = pointer_to(np.uint8 if repeats_scales else np.int32)
-    parameters = (pointer_to(dtype), _FLOATS, _FLOATS, scales, _FLOATS, _FLOATS, INT32, *[INT64] * 8)
-    return OldKernel(f"scales {format} {recipe} {dtype}", choose_scales, parameters, THREADS)
+class CodeParams(NamedTuple):
+    x: Annotated[Items, "dtype"]
+    factors: Annotated[Items, np.float32]
+    data: Annotated[Items, np.uint8]
+    blocks: Blocks
+    random: Randomness
 
 
-@functools.cache
-def codes_kernel(format: BlockFormat, recipe: str, dtype: np.dtype, rounder: Rounder) -> OldKernel:
-    read, apply, encode = reader(dtype), recipe_for(format, recipe).apply, value_encoder(rounder)
-    code_bits, packing = format.element.bits, Packing(format.element)
-    group, store = packing.codes, compiled(packing.store)
+@dataclass(frozen=True)
+class EncodeBlocks(Strided):
+    dtype: np.dtype
+    recipe: Recipe
+    rounder: Rounder
 
-    def encode_blocks(
-        x: Items,
-        factors: Items,
-        data: Items,
-        matrices: int,
-        rows: int,
-        columns: int,
-        height: int,
-        width: int,
-        down: int,
-        across: int,
-        bits: Items,
-        seed: int,
-        offset: int,
-    ) -> None:
-        groups = (columns + group - 1) // group
-        for index in range(cuda.grid(1), matrices * rows * groups, cuda.gridsize(1)):
-            row, first, word = index // groups, index % groups * group, i32(0)
-            line = (row // rows * down + row % rows // height) * across
-            for column in range(first, min(first + group, columns)):
-                factor, position = factors[line + column // width], row * columns + column
-                if not is_nan(factor):
-                    code = encode(apply(read(x[position]), factor), position, (bits, seed, offset))
-                    word = i32(word | code << code_bits * (column - first))
-            store(data, index, word)
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.rounder.element)
 
-    parameters = (pointer_to(dtype), _FLOATS, pointer_to(np.uint8), *[INT64] * 7, *rounder.parameters)
-    return OldKernel(f"codes {format} {recipe} {dtype} {rounder}", encode_blocks, parameters, THREADS)
+
+@cuda.jit
+def encode_blocks(spec: EncodeBlocks, params: CodeParams) -> None:
+    """A thread takes a group of codes that fills whole bytes."""
+    packing, blocks = spec.packing, params.blocks
+    groups = ceil_div(blocks.columns, packing.codes)
+    for index in range(cuda.grid(1), blocks.matrices * blocks.rows * groups, cuda.gridsize(1)):
+        row, first, word = index // groups, index % groups * packing.codes, i32(0)
+        for column in range(first, min(first + packing.codes, blocks.columns)):
+            factor, position = params.factors[block_of(blocks, row, column)], row * blocks.columns + column
+            if not is_nan(factor):
+                scaled = spec.recipe.apply(reader(spec.dtype)(params.x[position]), factor)
+                code = spec.rounder.encode(scaled, position, params.random)
+                word = i32(word | code << packing.element.bits * (column - first))
+        packing.store(params.data, index, word)
 
 
 def quantize(
     queue: Queue,
     x: DeviceArray,
-    blocking: Blocking,
-    recipe: str,
+    recipe: Recipe,
     rounder: Rounder,
     rounding: Rounding,
     amax: Amax | None,
-    parts: tuple[DeviceArray, DeviceArray, DeviceArray | None],
+    out: Packed,
 ) -> None:
-    format, (data, scales, global_scale) = blocking.format, parts
+    blocking, blocks = out.blocking, Blocks.of(out.blocking)
     if blocking.hadamard:
         x, original = queue.temporary(x.shape, FLOAT32), x
         convert.copy(queue, original, x)
@@ -154,14 +142,13 @@ def quantize(
     x = convert.contiguous(queue, x)
     maxima = block_maxima(queue, x, blocking)
     if amax is None:
-        amax = Amax(matrix_maxima(queue, maxima, blocking) if format.has_global_scale else None)
+        amax = Amax(matrix_maxima(queue, maxima, blocking) if recipe.format.has_global_scale else None)
     factors = queue.temporary(maxima.shape, FLOAT32)
-    tiling = (blocking.block_rows, blocking.block_columns, blocking.blocks_down, blocking.blocks_across)
-    sizes = (blocking.matrices, blocking.rows, blocking.columns, *tiling)
-
-    blocks = blocks_for(max(maxima.size, blocking.matrices), queue.gpu)
-    arrays = (x, maxima, factors, scales, global_scale, *amax, amax.array is not None)
-    queue.launch(scales_kernel(format, recipe, x.dtype), blocks, *arrays, *sizes)
-    blocks = blocks_for(data.size // packing_group(format.element)[1], queue.gpu)
-    random = (rounding.bits, rounding.seed, rounding.offset)
-    queue.launch(codes_kernel(format, recipe, x.dtype, rounder), blocks, x, factors, data, *sizes, *random)
+    arrays = (x, maxima, factors, out.scales, out.global_scale)
+    params = ScaleParams(*arrays, *amax, amax.array is not None, blocks)
+    launch_strided(
+        queue, choose_scales, ChooseScales(x.dtype, recipe), max(maxima.size, blocks.matrices), params
+    )
+    spec = EncodeBlocks(x.dtype, recipe, rounder)
+    codes = CodeParams(x, factors, out.data, blocks, Randomness.of(rounding))
+    launch_strided(queue, encode_blocks, spec, out.data.size // spec.packing.nbytes, codes)
