@@ -1,6 +1,6 @@
 """Encoding, decoding and block quantisation at memory speed, for aligned arrays and common blocks.
 
-    patches    which values a thread holds
+    tiles      which values a thread holds
     transfer   moving them in the widest loads and stores
     maxima     the largest magnitude of each block, across threads
     codec      codes from values and back, by hardware converts or in software

@@ -1,7 +1,6 @@
 """The largest magnitude of each block, as float32 bits, in every thread that holds part of the block."""
 
-import functools
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,60 +8,62 @@ from numbafp4.arithmetic.primitives import Int, bits_of, i32, maximum
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.warp import from_partner_lane, sync_threads, thread_index
 from numbafp4.device.ptx.words import larger_magnitude
-from numbafp4.device.specialise import inline
-from numbafp4.kernels.quant.vectorized.tiles import PATCH_ROWS, RUN, THREADS, TILE_COLUMNS
-from numbafp4.unroll import fold, reduce_values
+from numbafp4.device.specialise import device, inline, unrolled
+from numbafp4.kernels.quant.vectorized.tiles import RUN, THREAD_ROWS, THREADS, TILE_COLUMNS
 
 WIDTHS = (16, 32, 64, 128)
 HEIGHTS = (1, 16, 32, 64, 128)
 
 _RUNS_ACROSS = TILE_COLUMNS // RUN
-_WARP_ROWS = 32 // _RUNS_ACROSS * PATCH_ROWS
-_load, _store = load_words("shared", 1), store_words("shared", 1)
-_largest_of_run = reduce_values(larger_magnitude, RUN - 1)
+_WARP_ROWS = 32 // _RUNS_ACROSS * THREAD_ROWS
 
 
 @inline
 def run_maximum(values: tuple) -> Int:
-    return bits_of(_largest_of_run(larger_magnitude(np.float32(0), values[0]), values[1:]))
+    largest = np.float32(0)
+    for i in unrolled(RUN):
+        largest = larger_magnitude(largest, values[i])
+    return bits_of(largest)
 
 
 @inline
-def _with_partner(level: Int, largest: Int, nearest: Int) -> Int:
-    return maximum(largest, from_partner_lane(largest, nearest << level))
+def _across_lanes(largest: Int, nearest: int, levels: int) -> Int:
+    for level in unrolled(levels):
+        largest = maximum(largest, from_partner_lane(largest, nearest << level))
+    return largest
 
 
-@functools.cache
-def across_warps(warps: int, threads: int) -> Callable[[Int], Int]:
-    """`join(largest)`, over the same lane of each aligned group of `warps`. It takes a word a thread."""
-    with_warp = inline(lambda i, largest, first: maximum(largest, _load(i32(first + 128 * i))[0]))
-    with_all = fold(with_warp, warps)
-
-    @inline
-    def join(largest: Int) -> Int:
-        _store(i32(shared_base() + 4 * thread_index()), (largest,))
-        sync_threads(0, threads)
-        return with_all(largest, shared_base() + 4 * (thread_index() & ~(32 * (warps - 1))))
-
-    return join if warps > 1 else i32
+@inline
+def across_warps(largest: Int, warps: int, threads: int) -> Int:
+    """Join the same lane of each aligned group of `warps`, through a word of shared memory a thread."""
+    if warps == 1:
+        return i32(largest)
+    store_words("shared", 1)(i32(shared_base() + 4 * thread_index()), (largest,))
+    sync_threads(0, threads)
+    first = shared_base() + 4 * (thread_index() & ~(32 * (warps - 1)))
+    for warp in unrolled(warps):
+        largest = maximum(largest, load_words("shared", 1)(i32(first + 128 * warp))[0])
+    return largest
 
 
-@functools.cache
-def block_maximum(height: int, width: int) -> Callable[[tuple, Int, Int], Int]:
-    """`largest = of_block(runs, row, largest)`. Every thread must ask, for each row of its patch in turn.
+@dataclass(frozen=True)
+class BlockMaximum:
+    height: int
+    width: int
 
-    Asking row by row lets 16-bit values stay packed until their turn, which halves their registers.
-    """
-    along_row, down_warp = fold(_with_partner, WIDTHS.index(width)), fold(_with_partner, 2)
-    if height == 1:
-        return inline(lambda runs, row, previous: along_row(run_maximum(runs[row]), 1))
-    with_run = inline(lambda largest, values: maximum(largest, run_maximum(values)))
-    of_patch, down_block = reduce_values(with_run, PATCH_ROWS), across_warps(height // _WARP_ROWS, THREADS)
+    @device
+    def of_row(self, runs: tuple, row: Int, previous: Int) -> Int:
+        """Every thread must ask, for each of its rows in turn, and pass on the `previous` answer.
 
-    @inline
-    def of_block(runs: tuple, row: Int, previous: Int) -> Int:
+        Asking row by row lets 16-bit values stay packed until their turn, which halves their registers.
+        """
+        levels = (self.width // RUN).bit_length() - 1
+        if self.height == 1:
+            return _across_lanes(run_maximum(runs[row]), 1, levels)
         if row:
             return previous
-        return down_block(down_warp(along_row(of_patch(i32(0), runs), 1), _RUNS_ACROSS))
-
-    return of_block
+        largest = i32(0)
+        for i in unrolled(THREAD_ROWS):
+            largest = maximum(largest, run_maximum(runs[i]))
+        largest = _across_lanes(_across_lanes(largest, 1, levels), _RUNS_ACROSS, 2)
+        return across_warps(largest, self.height // _WARP_ROWS, THREADS)

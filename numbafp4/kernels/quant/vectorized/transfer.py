@@ -1,148 +1,180 @@
-"""Loading and storing runs and patches of values, and runs of codes, in the widest accesses."""
+"""Loading and storing runs of values, thread tiles and runs of codes, in the widest accesses."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
-from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32, minimum
-from numbafp4.device.ptx.memory import load_integer, load_words, store_words
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
+from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum
+from numbafp4.device.ptx.memory import load_integer, load_words, store_if_less, store_words
 from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2, unpack_f16x2
-from numbafp4.device.specialise import inline
-from numbafp4.kernels.quant.vectorized.tiles import PATCH_ROWS, RUN, is_inside
-from numbafp4.unroll import collect, for_each_group, map_groups
-
-# `widen(_, (word,), _)` gives a word's values, and `narrow(_, values, _)` the word.
-_WIDEN = {
-    BFLOAT16: inline(lambda i, word, _: (float_of(word[0] << 16), float_of(word[0] & -0x10000))),
-    FLOAT16: inline(lambda i, word, _: unpack_f16x2(word[0])),
-    FLOAT32: inline(lambda i, word, _: (float_of(word[0]),)),
-}
-_NARROW = {
-    BFLOAT16: inline(lambda i, values, _: (pack_bf16x2(values[0], values[1]),)),
-    FLOAT16: inline(lambda i, values, _: (pack_f16x2(values[0], values[1]),)),
-    FLOAT32: inline(lambda i, values, _: (bits_of(values[0]),)),
-}
+from numbafp4.device.specialise import device, inline, unrolled
+from numbafp4.kernels.quant.vectorized.tiles import RUN, THREAD_ROWS, Matrices, ThreadTile, is_inside
 
 
-@functools.cache
-def _word_loader(count: int) -> Callable[[Int], tuple]:
-    vector = math.gcd(count, 4)
-    load = load_words("global", vector, ahead=True)
-    return collect(inline(lambda i, address: load(address + 4 * vector * i)), count // vector)
+@dataclass(frozen=True)
+class Span:
+    """Aligned global memory, as *units*: words, or smaller integers if words do not fill it."""
+
+    nbytes: int
+
+    @property
+    def unit(self) -> int:
+        return math.gcd(self.nbytes, 4)
+
+    @property
+    def units(self) -> int:
+        return self.nbytes // self.unit
+
+    @property
+    def vector(self) -> int:
+        """The words in one access."""
+        return math.gcd(self.units, 4)
+
+    @device
+    def load(self, address: Int) -> tuple:
+        if self.unit < 4:
+            load_unit = load_integer(f"uint{8 * self.unit}")
+            return tuple(load_unit(address + self.unit * i) for i in unrolled(self.units))
+        load = load_words("global", self.vector, ahead=True)
+        vectors = tuple(load(address + 4 * i) for i in unrolled(0, self.units, self.vector))
+        return tuple(vectors[i // self.vector][i % self.vector] for i in unrolled(self.units))
+
+    @device
+    def store(self, address: Int, units: tuple) -> None:
+        if self.unit < 4:
+            for i in unrolled(self.units):
+                store_if_less(self.unit)(address + self.unit * i, units[i], 0, 1)
+            return
+        for i in unrolled(0, self.units, self.vector):
+            words = tuple(units[i + j] for j in unrolled(self.vector))
+            store_words("global", self.vector)(address + 4 * i, words)
 
 
-@functools.cache
-def _word_storer(count: int) -> Callable[[tuple, Int], None]:
-    vector = math.gcd(count, 4)
-    store = store_words("global", vector)
-    store_vector = inline(lambda i, words, address: store(address + 4 * vector * i, words))
-    return for_each_group(store_vector, vector, count // vector)
+@inline
+def _unpack_bf16x2(word: Int) -> tuple[Float, Float]:
+    return float_of(word << 16), float_of(word & -0x10000)
 
 
-@functools.cache
-def run_loader(dtype: np.dtype, length: int) -> Callable[[Int], tuple]:
-    """`load(address)`: `length` neighbouring values as float32."""
-    words = length * dtype.itemsize // 4
-    load, widen = _word_loader(words), map_groups(_WIDEN[dtype], 1, words)
-    return inline(lambda address: widen(load(address), 0))
+@dataclass(frozen=True)
+class FloatRun:
+    """Neighbouring values of a `dtype`, which a thread holds as float32."""
+
+    dtype: np.dtype
+    length: int
+
+    @property
+    def span(self) -> Span:
+        return Span(self.length * self.dtype.itemsize)
+
+    @device
+    def load(self, address: Int) -> tuple:
+        words = self.span.load(address)
+        if self.dtype == FLOAT32:
+            return tuple(float_of(words[i]) for i in unrolled(self.length))
+        unpack = _unpack_bf16x2 if self.dtype == BFLOAT16 else unpack_f16x2
+        pairs = tuple(unpack(words[i]) for i in unrolled(self.length // 2))
+        return tuple(pairs[i // 2][i % 2] for i in unrolled(self.length))
+
+    @device
+    def store(self, address: Int, values: tuple) -> None:
+        if self.dtype == FLOAT32:
+            self.span.store(address, tuple(bits_of(values[i]) for i in unrolled(self.length)))
+        else:
+            pack = pack_bf16x2 if self.dtype == BFLOAT16 else pack_f16x2
+            self.span.store(
+                address, tuple(pack(values[i], values[i + 1]) for i in unrolled(0, self.length, 2))
+            )
 
 
-@functools.cache
-def run_storer(dtype: np.dtype, length: int) -> Callable[[tuple, Int], None]:
-    """`store(values, address)`."""
-    words = length * dtype.itemsize // 4
-    store, narrow = _word_storer(words), map_groups(_NARROW[dtype], length // words, words)
-    return inline(lambda values, address: store(narrow(values, 0), address))
+@dataclass(frozen=True)
+class TileTransfer:
+    """Moves a thread tile, which a thread holds as four runs."""
 
+    dtype: np.dtype
+    transposed: bool
+    run: int = RUN
 
-@functools.cache
-def patch_loader(dtype: np.dtype, transposed: bool) -> Callable[[Int, Int, Any], tuple]:
-    """`load(matrix_address, pitch, patch)`: four runs of 16.
+    @property
+    def floats(self) -> FloatRun:
+        return FloatRun(self.dtype, THREAD_ROWS if self.transposed else self.run)
 
-    Past an edge it repeats the last row or run, which changes the maximum of no block that exists.
-    """
-    size, load = dtype.itemsize, run_loader(dtype, PATCH_ROWS if transposed else RUN)
-    load_columns = collect(inline(lambda i, place: load(place[0] + i * place[1])), RUN)
-
-    @inline
-    def load_row(i: Int, place: Any) -> tuple:
-        address, pitch, patch = place
-        return (load(address + minimum(patch.row + i, patch.rows - 1) * pitch),)
-
-    load_rows = collect(load_row, PATCH_ROWS)
-
-    @inline
-    def by_rows(address: Int, pitch: Int, patch: Any) -> tuple:
-        return load_rows((address + minimum(patch.column, patch.columns - RUN) * size, pitch, patch))
-
-    @inline
-    def by_columns(address: Int, pitch: Int, patch: Any) -> tuple:
-        row, column = minimum(patch.row, patch.rows - PATCH_ROWS), minimum(patch.column, patch.columns - RUN)
-        values = load_columns((address + column * pitch + row * size, pitch))
-        return values[0::4], values[1::4], values[2::4], values[3::4]
-
-    return by_columns if transposed else by_rows
-
-
-@functools.cache
-def patch_storer(dtype: np.dtype, run: int, transposed: bool) -> Callable[[tuple, Int, Int, Any], None]:
-    """`store(runs, matrix_address, pitch, patch)`, for a patch that starts inside its matrix."""
-    size, store = dtype.itemsize, run_storer(dtype, PATCH_ROWS if transposed else run)
-
-    @inline
-    def store_row(i: Int, values: tuple, place: Any) -> None:
-        address, pitch, patch = place
-        if is_inside(patch, i):
-            store(values[0], address + (patch.row + i) * pitch + patch.column * size)
-
-    @inline
-    def store_column(i: Int, _: tuple, place: Any) -> None:
-        address, pitch, patch, (a, b, c, d) = place
-        store((a[i], b[i], c[i], d[i]), address + (patch.column + i) * pitch + patch.row * size)
-
-    store_rows, store_columns = for_each_group(store_row, 1, PATCH_ROWS), for_each_group(store_column, 1, run)
-    if transposed:
-        return inline(
-            lambda runs, address, pitch, patch: store_columns(runs[0], (address, pitch, patch, runs))
+    @device
+    def load(self, x: Matrices, tile: ThreadTile) -> tuple:
+        """Past an edge it repeats the last row or run, which changes the maximum of no block that exists."""
+        start, size = x.address + tile.matrix * x.matrix_pitch, self.dtype.itemsize
+        column = minimum(tile.column, x.columns - self.run)
+        if self.transposed:
+            corner = start + column * x.pitch + minimum(tile.row, x.rows - THREAD_ROWS) * size
+            columns = tuple(self.floats.load(corner + i * x.pitch) for i in unrolled(self.run))
+            return tuple(tuple(columns[i][row] for i in unrolled(self.run)) for row in unrolled(THREAD_ROWS))
+        return tuple(
+            self.floats.load(start + column * size + minimum(tile.row + i, x.rows - 1) * x.pitch)
+            for i in unrolled(THREAD_ROWS)
         )
-    return inline(lambda runs, address, pitch, patch: store_rows(runs, (address, pitch, patch)))
+
+    @device
+    def store(self, x: Matrices, tile: ThreadTile, runs: tuple) -> None:
+        """The tile must start inside its matrix."""
+        start, size = x.address + tile.matrix * x.matrix_pitch, self.dtype.itemsize
+        if self.transposed:
+            for i in unrolled(self.run):
+                column = tuple(runs[row][i] for row in unrolled(THREAD_ROWS))
+                self.floats.store(start + (tile.column + i) * x.pitch + tile.row * size, column)
+        else:
+            for i in unrolled(THREAD_ROWS):
+                if is_inside(x, tile, i):
+                    self.floats.store(start + (tile.row + i) * x.pitch + tile.column * size, runs[i])
 
 
-@functools.cache
-def quad_loader(bits: int, run: int) -> Callable[[Int], tuple]:
-    """`load(address)`: a run of codes `bits` apart, as a word for each four. Higher bits are arbitrary."""
-    size = run * bits // 8
-    unit = math.gcd(size, 4)
-    units, unit_bits, unit_mask = size // unit, 8 * unit, (1 << 8 * unit) - 1
-    load_unit = load_integer(np.dtype(f"u{unit}"))
-    load_small_units = collect(inline(lambda i, address: (load_unit(address + unit * i),)), units)
-    load = _word_loader(units) if unit == 4 else load_small_units
+@dataclass(frozen=True)
+class CodeRun:
+    """Neighbouring codes that lie `bits` apart, which a thread holds as *quads*: a word for each four."""
 
-    @inline
-    def quad(i: Int, loaded: tuple) -> tuple[Int]:
-        first, shift = divmod(4 * bits * i, unit_bits)
-        joined = (loaded[first] & unit_mask) >> shift
-        if unit_bits - shift < 4 * bits:
-            joined |= loaded[min(first + 1, units - 1)] << unit_bits - shift
-        if 2 * unit_bits - shift < 4 * bits:
-            joined |= loaded[min(first + 2, units - 1)] << 2 * unit_bits - shift
-        return (i32(joined),)
+    bits: int
+    length: int = RUN
 
-    quads = collect(quad, run // 4)
-    return inline(lambda address: quads(load(address)))
+    @property
+    def span(self) -> Span:
+        return Span(self.length * self.bits // 8)
+
+    @device
+    def offset_of(self, position: Int) -> Int:
+        """Return the byte at which the run with this first code starts."""
+        return (position >> 3) * self.bits if self.bits % 2 else (position >> 2) * (self.bits // 2)
+
+    @device
+    def load(self, address: Int) -> tuple:
+        """The bits above each quad are arbitrary."""
+        units = self.span.load(address)
+        return tuple(self.quad(units, 4 * self.bits * i) for i in unrolled(self.length // 4))
+
+    @device
+    def quad(self, units: tuple, first_bit: int) -> Int:
+        width, word = 8 * self.span.unit, i32(0)
+        for i in unrolled(self.span.units):
+            shift = width * i - first_bit
+            if -width < shift < 4 * self.bits:
+                word = i32(word | _shifted(units[i] & (1 << width) - 1, shift))
+        return word
+
+    @device
+    def store(self, address: Int, quads: tuple) -> None:
+        """The quads must have no other bits set."""
+        width = 8 * self.span.unit
+        self.span.store(address, tuple(self.unit(quads, width * i) for i in unrolled(self.span.units)))
+
+    @device
+    def unit(self, quads: tuple, first_bit: int) -> Int:
+        word = i32(0)
+        for i in unrolled(self.length // 4):
+            shift = 4 * self.bits * i - first_bit
+            if -4 * self.bits < shift < 8 * self.span.unit:
+                word = i32(word + _shifted(quads[i], shift))
+        return word
 
 
-@functools.cache
-def quad_storer(bits: int) -> Callable[[tuple, Int], None]:
-    """`store(quads, address)`: a run of 16 codes, from four words with no other bits set."""
-    join = {
-        4: inline(lambda a, b, c, d: (i32(a + (b << 16)), i32(c + (d << 16)))),
-        6: inline(lambda a, b, c, d: (i32(a | b << 24), i32(b >> 8 | c << 16), i32(c >> 16 | d << 8))),
-        8: inline(lambda a, b, c, d: (a, b, c, d)),
-    }[bits]
-    store = _word_storer(bits // 2)
-    return inline(lambda quads, address: store(join(quads[0], quads[1], quads[2], quads[3]), address))
+@inline
+def _shifted(word: Int, left: int) -> Int:
+    return word << left if left >= 0 else word >> -left
