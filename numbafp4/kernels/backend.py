@@ -53,10 +53,10 @@ class GpuBackend:
         self, x: View, axis: int, recipe: str, rounding: Rounding, amax: View | None, out: Packed
     ) -> None:
         x = self._resident(x).transpose(axis_last(axis, x.ndim))
-        casts.quantize(self.queue, x, out.blocking, recipe, self._resident_bits(rounding), amax, out[1:])
+        casts.quantize(self.queue, x, recipe, self._resident_bits(rounding), amax, out)
 
     def dequantize(self, q: Packed, axis: int, out: DeviceArray) -> None:
-        casts.dequantize(self.queue, self._resident_parts(q)[1:], q.blocking, axis, out)
+        casts.dequantize(self.queue, self._resident_parts(q), axis, out)
 
     @staticmethod
     def prepared_size(blocking: Blocking) -> int:

@@ -1,47 +1,48 @@
-"""Choosing between the streaming and the portable kernels, for encoding and quantising and their inverses."""
+"""Choosing between the vectorized and the generic kernels, for encoding and quantising and their inverses."""
 
 import contextlib
 import dataclasses
 from contextvars import ContextVar
 
 from numbafp4.arithmetic.floats import FLOAT32
-from numbafp4.blocking import Blocking, axis_last, axis_restored
+from numbafp4.arithmetic.recipes import recipe_for
+from numbafp4.blocking import axis_last, axis_restored
 from numbafp4.device.ptx.architectures import ARCHITECTURES, HOPPER
 from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels import known_answers
 from numbafp4.kernels.quant import convert
 from numbafp4.kernels.quant.amax import given_amax
-from numbafp4.kernels.quant.generic import dequantize as portable_dequantize
-from numbafp4.kernels.quant.generic import elements as portable_elements
-from numbafp4.kernels.quant.generic import quantize as portable_quantize
+from numbafp4.kernels.quant.generic import dequantize as generic_dequantize
+from numbafp4.kernels.quant.generic import elements as generic_elements
+from numbafp4.kernels.quant.generic import quantize as generic_quantize
 from numbafp4.kernels.quant.generic.elements import Rounder
-from numbafp4.kernels.quant.vectorized import dequantize as streaming_dequantize
-from numbafp4.kernels.quant.vectorized import elements as streaming_elements
-from numbafp4.kernels.quant.vectorized import quantize as streaming_quantize
-from numbafp4.kernels.quant.vectorized.codec import Encoding
-from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, DTYPES, LARGEST, RUN, planes_of
+from numbafp4.kernels.quant.vectorized import dequantize as vectorized_dequantize
+from numbafp4.kernels.quant.vectorized import elements as vectorized_elements
+from numbafp4.kernels.quant.vectorized import quantize as vectorized_quantize
+from numbafp4.kernels.quant.vectorized.codec import RunDecoder, run_encoder
+from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, DTYPES, LARGEST, RUN, stack_of
+from numbafp4.kernels.quant.vectorized.transfer import TileTransfer
+from numbafp4.operands import Packed
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import first_use
 from numbafp4.runtime.plan_cache import overridden
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
-Parts = tuple[DeviceArray, DeviceArray, DeviceArray | None]
-
 # The oldest architecture has no narrow converts, so holding a GPU to it forces the software ones.
-SOFTWARE, PORTABLE = ARCHITECTURES[0], "portable"
+SOFTWARE, GENERIC = ARCHITECTURES[0], "generic"
 
 _limit: ContextVar[str | None] = ContextVar("instruction_limit", default=None)
 
 
 def forced(path: str) -> contextlib.AbstractContextManager[object]:
-    """For tests: every call inside keeps to `SOFTWARE` converts, or to the `PORTABLE` kernels."""
+    """For tests: every call inside keeps to `SOFTWARE` converts, or to the `GENERIC` kernels."""
     return overridden(_limit, path)
 
 
 def instruction_set(gpu: GPU) -> str | None:
-    """The architecture whose inline PTX may be used, if any."""
+    """Return the architecture whose inline PTX may be used, if any."""
     architecture = _limit.get() or first_use.usable_architecture(gpu)
     return architecture if architecture in ARCHITECTURES else None
 
@@ -73,10 +74,11 @@ def encode(
     x, rounding, done = convert.contiguous(queue, x), _with_contiguous_bits(queue, rounding), 0
     architecture = _set_for_encoding(queue, element, rounding)
     if architecture and x.dtype in DTYPES and _are_aligned(x, codes) and _draws_by_runs(rounding):
-        encoding = Encoding(element, 8, rounding.mode, architecture, saturate, meets_nan=True)
-        done = streaming_elements.encode(queue, x, encoding, rounding, codes)
+        encoder = run_encoder(element, 8, rounding.mode, architecture, saturate=saturate, meets_nan=True)
+        spec = vectorized_elements.Encode(x.dtype, encoder)
+        done = vectorized_elements.convert(queue, spec, x, codes, rounding)
     if done < x.size:
-        portable_elements.encode(
+        generic_elements.encode(
             queue, x, Rounder.of(element, rounding, saturate, architecture), rounding, codes, done
         )
 
@@ -84,60 +86,55 @@ def encode(
 def decode(queue: Queue, codes: DeviceArray, element: ElementFormat, out: DeviceArray) -> None:
     codes, architecture, done = convert.contiguous(queue, codes), _set_for_decoding(queue, element), 0
     if architecture and out.dtype in DTYPES and _are_aligned(codes, out):
-        done = streaming_elements.decode(queue, codes, element, out, architecture)
+        decoder = RunDecoder(element, 8, ALIGNMENT // out.dtype.itemsize, can_decode(element, architecture))
+        spec = vectorized_elements.Decode(out.dtype, decoder)
+        done = vectorized_elements.convert(queue, spec, codes, out, Rounding())
     if done < codes.size:
-        portable_elements.decode(queue, codes, element, out, done)
+        generic_elements.decode(queue, codes, element, out, done)
 
 
 def quantize(
-    queue: Queue,
-    x: DeviceArray,
-    blocking: Blocking,
-    recipe: str,
-    rounding: Rounding,
-    limit: View | None,
-    parts: Parts,
+    queue: Queue, x: DeviceArray, recipe_name: str, rounding: Rounding, limit: View | None, out: Packed
 ) -> None:
-    """Fill `parts`: data, scales and global scale. `x` has its block axis last, and any strides."""
-    architecture = _set_for_encoding(queue, blocking.format.element, rounding)
-    rounding = _with_contiguous_bits(queue, rounding)
+    """`x` has its block axis last, and any strides."""
+    blocking, element = out.blocking, out.blocking.format.element
+    architecture = _set_for_encoding(queue, element, rounding)
+    recipe, rounding = recipe_for(blocking.format, recipe_name), _with_contiguous_bits(queue, rounding)
     amax = None if limit is None else given_amax(queue, limit, blocking.shape[:-2])
     dtype = x.dtype if x.dtype in DTYPES else FLOAT32
-    block = streaming_quantize.block_shape(blocking, recipe)
+    block = vectorized_quantize.block_shape(blocking, recipe)
     if architecture and block and blocking.columns % RUN == 0 and _draws_by_runs(rounding):
-        planes = planes_of(x)
-        if planes is None or (planes.transposed and block == (1, LARGEST)):
+        stack = stack_of(x)
+        if stack is None or (stack.transposed and block == (1, LARGEST)):
             x, original = queue.temporary(x.shape, dtype), x
             convert.copy(queue, original, x)
-            planes = planes_of(x)
-        if planes:
-            source = streaming_quantize.Source(dtype, planes.transposed, blocking.hadamard, *block)
-            rule = streaming_quantize.Rule(blocking.format, recipe, rounding.mode, architecture)
-            streaming_quantize.quantize(queue, planes, source, rule, rounding, amax, parts)
+            stack = stack_of(x)
+        if stack:
+            source = vectorized_quantize.Source(
+                TileTransfer(dtype, stack.transposed), blocking.hadamard, *block
+            )
+            encoder = run_encoder(element, element.bits, rounding.mode, architecture)
+            writer = vectorized_quantize.RunWriter(recipe, encoder)
+            vectorized_quantize.quantize(queue, stack, source, writer, rounding, amax, out)
             return
-    rounder = Rounder.of(blocking.format.element, rounding, True, architecture)
+    rounder = Rounder.of(element, rounding, True, architecture)
     x = x if x.dtype == dtype else convert.contiguous(queue, x, dtype)
-    portable_quantize.quantize(queue, x, blocking, recipe, rounder, rounding, amax, parts)
+    generic_quantize.quantize(queue, x, recipe, rounder, rounding, amax, out)
 
 
-def dequantize(queue: Queue, parts: Parts, blocking: Blocking, axis: int, out: DeviceArray) -> None:
+def dequantize(queue: Queue, q: Packed, axis: int, out: DeviceArray) -> None:
     """`out` is contiguous, with its blocks along `axis`."""
-    data, scales, global_scale = parts
-    parts = (
-        convert.contiguous(queue, data),
-        convert.contiguous(queue, scales),
-        global_scale and convert.contiguous(queue, global_scale),
-    )
-    architecture = _set_for_decoding(queue, blocking.format.element)
-    shifts = streaming_dequantize.scale_shifts(blocking)
+    q = Packed(q.blocking, *[convert.contiguous(queue, part) for part in q.parts])
+    architecture = _set_for_decoding(queue, q.blocking.format.element)
+    shifts = vectorized_dequantize.scale_shifts(q.blocking)
     target = out.transpose(axis_last(axis, out.ndim))
-    if architecture and shifts and _are_aligned(parts[0]) and (planes := planes_of(target)):
-        streaming_dequantize.dequantize(queue, parts, blocking, shifts, planes, out.dtype, architecture)
+    if architecture and shifts and _are_aligned(q.data) and (stack := stack_of(target)):
+        vectorized_dequantize.dequantize(queue, q, shifts, stack, out.dtype, architecture)
     elif target.strides is None:
-        portable_dequantize.dequantize(queue, parts, blocking, target)
+        generic_dequantize.dequantize(queue, q, target)
     else:
-        stored = queue.temporary(blocking.shape, out.dtype)
-        dequantize(queue, parts, blocking, out.ndim - 1, stored)
+        stored = queue.temporary(q.blocking.shape, out.dtype)
+        dequantize(queue, q, out.ndim - 1, stored)
         convert.copy(queue, stored.transpose(axis_restored(axis, out.ndim)), out)
 
 
