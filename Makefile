@@ -26,7 +26,7 @@ test-exhaustive: $(VENV)/.test
 
 # PyTorch can be installed only beside CUDA 13, so it gets an environment of its own.
 test-libraries: .venv-libraries/.libraries
-	.venv-libraries/bin/pytest -q -n $(JOBS) --dist worksteal tests/stacks tests/runtime/test_libraries.py tests/kernels/test_assembly.py tests/kernels/test_gemm_assembly.py
+	.venv-libraries/bin/pytest -q -n $(JOBS) --dist worksteal tests/stacks tests/runtime/test_libraries.py tests/kernels/test_gemm_assembly.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

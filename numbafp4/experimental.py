@@ -75,8 +75,11 @@ def multiplier(a: Any, b: Any, *, scale: Any = None, block: int | None = None) -
 
 @functools.cache
 def _unscaled(types: mma.Multiply) -> Callable[..., tuple]:
-    multiply = mma.multiply(types)
-    return inline(lambda sums, a, b: multiply(sums, a, b, 0, 0))
+    @inline
+    def multiply(sums: tuple, a: tuple, b: tuple) -> tuple:
+        return mma.multiply(types)(sums, a, b, 0, 0)
+
+    return multiply
 
 
 @dataclass(frozen=True)
@@ -140,16 +143,14 @@ class PatchedKernel:
         arrays = [argument for argument in checked if isinstance(argument, Operand)]
         if not arrays or any(array.library.is_immutable for array in arrays):
             raise TypeError("a patched kernel needs at least one array, and cannot take JAX's immutable ones")
-        with CallContext(arrays, "cuda", stream) as site:
-            described, resident = (
-                self._kernel(checked, threads),
-                {array: site.fetch(array.view) for array in arrays},
-            )
+        with CallContext(arrays, "cuda", stream) as context:
+            described = self._kernel(checked, threads)
+            resident = {array: context.fetch(array.view) for array in arrays}
             fields = [_fields(resident[a]) if isinstance(a, Operand) else [a.item()] for a in checked]
-            site.queue.launch(described, blocks, *[field for group in fields for field in group])
+            context.queue.launch(described, blocks, tuple(field for group in fields for field in group))
             for array in arrays:
                 if isinstance(array.view, np.ndarray) and array.view.flags.writeable:
-                    array.view[...] = site.queue.download(resident[array])
+                    array.view[...] = context.queue.download(resident[array])
                 array.library.mark_written(array.array)
 
 

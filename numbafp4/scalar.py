@@ -64,7 +64,11 @@ def random_bits(rounding: str) -> Callable[[Any, Any], Any]:
 
 
 def _draw(width: int) -> Callable[[Any, Any], Any]:
-    return inline(lambda seed, position: random_field(np.int64(position), width, np.int64(np.uint64(seed))))
+    @inline
+    def draw(seed: Any, position: Any) -> Any:
+        return random_field(np.int64(position), width, np.int64(np.uint64(seed)))
+
+    return draw
 
 
 _DRAWS = {mode: _draw(width) for mode, width in elements.RANDOM_BITS.items() if width}
@@ -73,15 +77,23 @@ _DRAWS = {mode: _draw(width) for mode, width in elements.RANDOM_BITS.items() if 
 @functools.cache
 def _encoder(element: ElementFormat, rounding: str, saturate: bool) -> Callable[..., Any]:
     encode, mask = elements.encoder(element, rounding, saturate), (1 << elements.RANDOM_BITS[rounding]) - 1
-    if mask:
-        return inline(lambda x, random: np.uint8(encode(_narrowed(x), i32(random) & mask)))
-    return inline(lambda x: np.uint8(encode(_narrowed(x), 0)))
+
+    def encode_with_bits(x: Any, random: Any) -> Any:
+        return np.uint8(encode(_narrowed(x), i32(random) & mask))
+
+    def encode_value(x: Any) -> Any:
+        return np.uint8(encode(_narrowed(x), 0))
+
+    return inline(encode_with_bits) if mask else inline(encode_value)
 
 
 @functools.cache
 def _decoder(element: ElementFormat) -> Callable[[Any], Any]:
-    decode = elements.decoder(element)
-    return inline(lambda code: decode(i32(code) & 0xFF))
+    @inline
+    def decode(code: Any) -> Any:
+        return elements.decoder(element)(i32(code) & 0xFF)
+
+    return decode
 
 
 def _narrowed(x: Any) -> Any:

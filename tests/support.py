@@ -154,7 +154,7 @@ def run_python(code, env=None, check=True):
     return result
 
 
-# Formats with the blocks that tensor cores take, and then some that only the portable kernel does.
+# Formats with the blocks that tensor cores take, and then some that only the SIMT kernel does.
 USUAL_BLOCKS = [
     *[(name, None) for name in BLOCK_FORMATS],
     ("mxfp4", 16),

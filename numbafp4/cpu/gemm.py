@@ -13,12 +13,12 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32, from_bfloat16, split_scale, to_bfloat16
 from numbafp4.arithmetic.primitives import ceil_div
+from numbafp4.cpu.blocks import rotate
 from numbafp4.cpu.dequantize import dequantize
 from numbafp4.cpu.lanes import FLOATS, LANES, REGISTERS, broadcast, lane_sum, load, multiply_add, store
 from numbafp4.cpu.loops import compiled, specialised
 from numbafp4.cpu.panels import UNROLLED_WIDTHS, RowDecoder
 from numbafp4.cpu.pieces import read_only
-from numbafp4.cpu.blocks import rotate
 from numbafp4.device.specialise import device, registers, specialise, unrolled
 from numbafp4.operands import Packed, Weights
 from numbafp4.runtime.threads import for_each, thread_count

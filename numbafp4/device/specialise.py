@@ -8,7 +8,7 @@ An expression is static if it is made of these alone:
 
 - the record, literals, and constants of the module;
 - local names that are assigned once, from a static expression of the record;
-- calls of `min`, `max`, `abs` and `len`, of a record's ordinary methods, and of cached functions.
+- calls of `min`, `max`, `abs` and `len`, of cached functions, and of records' and integers' ordinary methods.
 """
 
 import ast
@@ -72,8 +72,6 @@ def specialise(function: Callable[..., Any], record: Any = None) -> Callable[...
     """Return `function` as Numba should see it. Its first parameter is fixed to `record`, if there is one."""
     code = function.__code__
     lines = vars(function).get("source_file") or linecache.getlines(code.co_filename)
-    if record is None and (not lines or code.co_name == "<lambda>"):
-        return function
     if not lines:
         raise ValueError(f"{function.__qualname__} must be defined in a file or a notebook, to be compiled")
     module = ast.parse(textwrap.dedent("".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))))
@@ -146,7 +144,8 @@ class _Folder(ast.NodeTransformer):
     def runs_at_compile_time(self, callee: Any) -> bool:
         if isinstance(callee, MethodType):
             return not _runs_on_device(callee)
-        return hasattr(callee, "cache_info") or callee in _PURE_BUILTINS.values()
+        is_integers_method = isinstance(getattr(callee, "__self__", None), int)
+        return is_integers_method or hasattr(callee, "cache_info") or callee in _PURE_BUILTINS.values()
 
     def evaluate(self, node: ast.expr) -> Any:
         return eval(compile(ast.Expression(node), "<static>", "eval"), self.scope, self.fixed)
@@ -164,8 +163,15 @@ class _Folder(ast.NodeTransformer):
         """Fold a condition, and say which way it goes if that is known."""
         if self.is_static(test):
             return bool(self.evaluate(test)), self.visit(test)
+        if isinstance(test, ast.BoolOp):  # only the truth of its static operands matters, not their values
+            test.values = [self.as_flag(value) for value in test.values]
         test = self.visit(test)
         return (bool(test.value) if isinstance(test, ast.Constant) else None), test
+
+    def as_flag(self, node: ast.expr) -> ast.expr:
+        return (
+            ast.copy_location(ast.Constant(bool(self.evaluate(node))), node) if self.is_static(node) else node
+        )
 
     def statements(self, body: list[ast.stmt]) -> list[ast.stmt]:
         """Fold a block. What follows a `return` is dropped, since it may not even make sense."""

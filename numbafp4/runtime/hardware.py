@@ -10,7 +10,7 @@ import numpy as np
 
 from numbafp4.device.ptx.architectures import architecture_of
 from numbafp4.runtime import driver, staging, toolchain
-from numbafp4.runtime.kernel import flattened
+from numbafp4.runtime.kernel import Kernel, flattened
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.recording import Fill, Launch
 from numbafp4.runtime.views import DeviceArray
@@ -27,20 +27,20 @@ def open_gpu(ordinal: int) -> tuple[GPU, driver.Context]:
 
 
 @functools.cache
-def _function(gpu: GPU, kernel: Any) -> driver.Function:
+def _function(gpu: GPU, kernel: Kernel) -> driver.Function:
     with _loading:  # threads that need a kernel at the same moment compile it once
         return _load(gpu, kernel)
 
 
 @functools.cache
-def _load(gpu: GPU, kernel: Any) -> driver.Function:
+def _load(gpu: GPU, kernel: Kernel) -> driver.Function:
     return driver.Function(toolchain.build(kernel, gpu.architecture), toolchain.ENTRY, kernel)
 
 
 def _prebuilt(gpu: GPU, step: Launch | Fill) -> driver.Step:
     if isinstance(step, Fill):
         return driver.prebuilt_fill(step.array.pointer, step.byte, step.array.nbytes)
-    return _function(gpu, step.kernel).prebuilt_launch(step.blocks, flattened(step.arguments))
+    return _function(gpu, step.kernel).prebuilt_launch(step.blocks, flattened(step.params))
 
 
 class HardwareQueue(Queue):
@@ -58,9 +58,9 @@ class HardwareQueue(Queue):
             if self._displaced:
                 self._context.leave()
 
-    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
         if blocks:
-            _prebuilt(self.gpu, Launch(kernel, blocks, arguments))(self.stream, [])
+            _prebuilt(self.gpu, Launch(kernel, blocks, params))(self.stream, [])
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[Queue]:

@@ -102,9 +102,9 @@ class Kernel:
         """Return the function to compile, and its arguments' types."""
         return specialise(self.function.py_func, self.spec), [_numba_type(self._params)]
 
-    def for_python(self, arguments: tuple, convert: Callable[[Any, Any], Any]) -> tuple[Callable, list[Any]]:
+    def for_python(self, params: tuple, convert: Callable[[Any, Any], Any]) -> tuple[Callable, list[Any]]:
         """Return the plain function and its arguments, each as `convert(parameter, argument)` makes it."""
-        return self.function.py_func, [self.spec, _converted(self._params, arguments[0], convert)]
+        return self.function.py_func, [self.spec, _converted(self._params, params, convert)]
 
 
 def flattened(record: tuple) -> tuple[Any, ...]:
@@ -134,7 +134,7 @@ def _described(annotation: Any, spec: Any) -> Any:
         return TensorMap
     if hasattr(annotation, "_fields"):
         return annotation(*[_described(field, spec) for field in annotation.__annotations__.values()])
-    return Pointer() if annotation is None else pointer_to(annotation)
+    return Pointer() if annotation is None else Pointer(stored_as(np.dtype(annotation)))
 
 
 def _numba_type(parameter: Any) -> Any:
@@ -151,42 +151,3 @@ def _converted(parameter: Any, argument: Any, convert: Callable[[Any, Any], Any]
     if not isinstance(parameter, tuple):
         return convert(parameter, argument)
     return type(parameter)(*[_converted(*pair, convert) for pair in zip(parameter, argument, strict=True)])
-
-
-def pointer_to(dtype: Any) -> Pointer:
-    return Pointer(stored_as(np.dtype(dtype)))
-
-
-ADDRESS = Pointer()
-Parameter = Any
-
-
-@dataclass(frozen=True, eq=False)
-class OldKernel:
-    """A kernel that is still a closure with a list of parameters."""
-
-    name: str
-    function: Callable[..., None]
-    parameters: tuple[Any, ...]
-    threads: int
-    shared_bytes: int = 0
-    resident_blocks: int = 1
-    overlaps: bool = False
-    cluster: int = 1
-    signature: tuple[Any, ...] | None = None
-
-    @property
-    def launch_config(self) -> LaunchConfig:
-        return LaunchConfig(
-            self.threads, self.shared_bytes, self.resident_blocks, self.overlaps, self.cluster
-        )
-
-    @property
-    def is_ours(self) -> bool:
-        return self.signature is None
-
-    def for_numba(self) -> tuple[Callable[..., None], list[Any]]:
-        return self.function, list(self.signature or map(_numba_type, self.parameters))
-
-    def for_python(self, arguments: tuple, convert: Callable[[Any, Any], Any]) -> tuple[Callable, list[Any]]:
-        return self.function, [convert(*pair) for pair in zip(self.parameters, arguments, strict=True)]

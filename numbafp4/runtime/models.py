@@ -10,7 +10,7 @@ import numpy as np
 
 from numbafp4.device.ptx.machine import Block, run_cluster
 from numbafp4.runtime.devices import substituted
-from numbafp4.runtime.kernel import Pointer, TensorMap
+from numbafp4.runtime.kernel import Kernel, Pointer, TensorMap
 from numbafp4.runtime.queue import GPU
 from numbafp4.runtime.simulator import SimulatorQueue, simulated_argument
 from numbafp4.runtime.views import DeviceArray
@@ -21,9 +21,9 @@ _ONE_THREAD = SimpleNamespace(grid=lambda _: 0, gridsize=lambda _: 1)
 class ModelQueue(SimulatorQueue):
     """Generic kernels, which stride over their work, run as one thread if they are allowed at all."""
 
-    def __init__(self, architecture: str, allows_portable: bool = False, multiprocessors: int = 1) -> None:
+    def __init__(self, architecture: str, allows_generic: bool = False, multiprocessors: int = 1) -> None:
         self.gpu = GPU(0, "instruction models", architecture, multiprocessors)
-        self.allows_portable = allows_portable
+        self.allows_generic = allows_generic
         self.arrays: list[DeviceArray] = []
         self.launched: list[str] = []
 
@@ -32,17 +32,17 @@ class ModelQueue(SimulatorQueue):
         return self.arrays[-1]
 
     @np.errstate(all="ignore")
-    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
         if not blocks:
             return
         self.launched.append(kernel.name)
         if any(isinstance(parameter, Pointer) and parameter.items for parameter in kernel.parameters):
-            assert self.allows_portable, f"{kernel.name} is portable"
-            function, values = kernel.for_python(arguments, simulated_argument)
+            assert self.allows_generic, f"{kernel.name} is generic"
+            function, values = kernel.for_python(params, simulated_argument)
             with mock.patch.dict(function.__globals__, cuda=_ONE_THREAD):
                 function(*values)
             return
-        function, values = kernel.for_python(arguments, _modelled_argument)
+        function, values = kernel.for_python(params, _modelled_argument)
         config, bounds = kernel.launch_config, [array.bounds() for array in self.arrays]
         for first in range(0, blocks, config.cluster):
             indices = range(first, first + config.cluster)
@@ -60,9 +60,9 @@ def _modelled_argument(parameter: Any, value: Any) -> Any:
 
 @contextlib.contextmanager
 def modelled(
-    architecture: str, allows_portable: bool = False, multiprocessors: int = 1
+    architecture: str, allows_generic: bool = False, multiprocessors: int = 1
 ) -> Iterator[ModelQueue]:
     """Inside, `device="cuda"` with host arrays runs on the models."""
-    queue = ModelQueue(architecture, allows_portable, multiprocessors)
+    queue = ModelQueue(architecture, allows_generic, multiprocessors)
     with substituted(queue):
         yield queue

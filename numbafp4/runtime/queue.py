@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from numbafp4.runtime.kernel import Kernel
 from numbafp4.runtime.views import DeviceArray, View
 
 
@@ -44,7 +45,7 @@ class Queue(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
         """Queue a kernel with its `params` record, in which pointers are DeviceArrays or None."""
 
     @abstractmethod

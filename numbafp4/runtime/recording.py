@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from numbafp4.runtime.kernel import flattened
+from numbafp4.runtime.kernel import Kernel, flattened
 from numbafp4.runtime.plan_cache import CAPACITY
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray
@@ -70,12 +70,12 @@ class SymbolicAddress(Symbol, Alignment):
 
 
 class Launch(NamedTuple):
-    kernel: Any
+    kernel: Kernel
     blocks: int
-    arguments: tuple[Any, ...]
+    params: tuple
 
     def replay(self, queue: Queue, values: list[int]) -> None:
-        queue.launch(self.kernel, self.blocks, *resolved(self.arguments, values))
+        queue.launch(self.kernel, self.blocks, resolved(self.params, values))
 
 
 class Fill(NamedTuple):
@@ -101,20 +101,20 @@ class RecordingQueue(Queue):
         self.scratch_bytes, self._scratch = 0, SymbolicAddress(scratch_index)
 
     @property
-    def kernels(self) -> list[Any]:
+    def kernels(self) -> list[Kernel]:
         """Those that were launched, in order."""
         return [step.kernel for step in self.steps if isinstance(step, Launch)]
 
     def close(self) -> None:
         pass
 
-    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
         if len(self.steps) >= CAPACITY:
             raise TypeError("the call has too many launches to keep")
         if blocks:
-            for argument in flattened(arguments):
+            for argument in flattened(params):
                 _check_symbolic(getattr(argument, "array", argument))
-            self.steps.append(Launch(kernel, blocks, arguments))
+            self.steps.append(Launch(kernel, blocks, params))
 
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray(0, shape, np.dtype(dtype), self.gpu.ordinal, None)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numbafp4.compat import import_cuda
-from numbafp4.runtime.kernel import Pointer
+from numbafp4.runtime.kernel import Kernel, Pointer
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -25,9 +25,9 @@ class SimulatorQueue(Queue):
     def close(self) -> None:
         pass
 
-    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
         if blocks:
-            function, values = kernel.for_python(arguments, simulated_argument)
+            function, values = kernel.for_python(params, simulated_argument)
             with _one_kernel_at_a_time:
                 import_cuda().jit(_quietly(function))[blocks, kernel.launch_config.threads](*values)
 

@@ -7,7 +7,6 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from numbafp4 import compat
 from numbafp4.device.ptx.architectures import compute_capability
@@ -59,7 +58,7 @@ def find_toolchain() -> Toolchain:
     return Toolchain(nvvm, Path(ptxas))
 
 
-def build(kernel: Any, architecture: str) -> bytes:
+def build(kernel: Kernel, architecture: str) -> bytes:
     """The kernel's cubin, from the disk cache if it is there."""
     if not kernel.is_ours:
         return finished(compile_kernel(kernel, architecture), architecture)

@@ -59,7 +59,7 @@ def assert_model_is_right(step, words):
     with open_queue(0) as queue:
         real = run(queue)
     assert real.any()
-    np.testing.assert_array_equal(run(ModelQueue("sm_90a", allows_portable=False)), real)
+    np.testing.assert_array_equal(run(ModelQueue("sm_90a", allows_generic=False)), real)
 
 
 @pytest.fixture
@@ -91,7 +91,12 @@ def test_mma(rng, words, types):
 @pytest.mark.parametrize("name", ["s8", "u8"])
 def test_integer_mma(words, name):
     multiply = mma.multiply(mma.Multiply(name, name))
-    assert_model_is_right(inline(lambda a, b, c, _: multiply(c, a, (b[0], b[1]), 0, 0)), words)
+
+    @inline
+    def step(a, b, c, _):
+        return multiply(c, a, (b[0], b[1]), 0, 0)
+
+    assert_model_is_right(step, words)
 
 
 def test_ldmatrix(words):
@@ -150,5 +155,9 @@ def test_packed_arithmetic(words):
 
 def test_clamping(words):
     words[:4, 0], limit = np.float32([np.nan, -np.inf, -0.0, np.inf]).view(np.int32), np.float32(30)
-    step = inline(lambda a, b, c, _: (bits_of(clamped(limit, float_of(a[0]))), a[1], a[2], a[3]))
+
+    @inline
+    def step(a, b, c, _):
+        return bits_of(clamped(limit, float_of(a[0]))), a[1], a[2], a[3]
+
     assert_model_is_right(step, words)

@@ -60,6 +60,13 @@ class Powers:
         return then.apply(total)
 
     @device
+    def mixed(self, x):
+        then, twice = self.then, 2 * x
+        if then and x > 0:
+            return then.apply(twice) + self.count.bit_length()
+        return -1 if then or x > 0 else 0
+
+    @device
     def shadowed(self, OFFSET):
         count = self.count
         count += OFFSET
@@ -91,6 +98,13 @@ class Pairs:
 @pytest.mark.parametrize(("count", "expected"), [(0, ()), (3, (5, 5, 5, 6, 5, 7))])
 def test_a_generator_can_join_tuples(count, expected):
     assert Pairs(count).joined(5) == run(Pairs(count).joined, 5) == expected
+
+
+@pytest.mark.parametrize(
+    ("then", "x", "expected"), [(Doubler(), 3, 15), (Doubler(), -3, -1), (None, 3, -1), (None, -3, 0)]
+)
+def test_records_and_values_mix_in_assignments_and_conditions(then, x, expected):
+    assert Powers(5, then).mixed(x) == run(Powers(5, then).mixed, x) == expected
 
 
 def test_a_parameter_or_a_name_that_changes_is_not_static():

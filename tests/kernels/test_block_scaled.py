@@ -8,11 +8,12 @@ import numbafp4_reference as reference
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels import known_answers
 from numbafp4.kernels.gemm import dispatch
-from numbafp4.kernels.gemm.sm80_tiles import PROMOTING_TILES, SCALED_TILES
+from numbafp4.kernels.gemm.sm80_tiles import PROMOTING_TILES, SCALED_TILES, Sm80Tile
 from numbafp4.runtime.models import modelled
 from tests.support import BLOCK_FORMATS, assert_exact_product, every_weight, exact_operand
 
 NV, MX = Multiply("e2m1", "e2m1", "e4m3", 16), Multiply("e2m1", "e2m1", "e8m0", 32)
+SPLIT = Sm80Tile(n_blocks=1, m=16, stages=3, resident_blocks=1, split_k=2)
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def unchecked(monkeypatch):
 
 
 def on_models(types, x, q, counts, tile=PROMOTING_TILES[1], **options):
-    with modelled("sm_120a", allows_portable=True) as queue, dispatch.forced(tile):
+    with modelled("sm_120a", allows_generic=True) as queue, dispatch.forced(tile):
         y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
     assert repr(types) in queue.launched[-1]
     return y
@@ -60,7 +61,7 @@ def test_each_pair_takes_its_instruction(rng, weights, activations, types):
 
 @pytest.mark.parametrize(
     ("tile", "counts", "n", "k"),
-    [(SCALED_TILES[1], [2, 3], 131, 1100), (SCALED_TILES[3], [35], 9, 64), (SCALED_TILES[4], [100], 3, 9)],
+    [(SPLIT, [2, 3], 131, 1100), (SCALED_TILES[3], [35], 9, 64), (SCALED_TILES[4], [100], 3, 9)],
 )
 @pytest.mark.parametrize(
     ("format", "types"), [("nvfp4", NV), ("mxfp8", Multiply("e4m3", "e4m3", "e8m0", 32))]
@@ -85,6 +86,6 @@ def test_a_sample_of_all_codes_and_scales(format):
 
 def test_each_matrix_of_activations_keeps_its_global_scale(rng):
     x, q = exact_operand(rng, (4, 2, 48), "nvfp4"), exact_operand(rng, (5, 48), "nvfp4")
-    with modelled("sm_121a", allows_portable=True):
+    with modelled("sm_121a", allows_generic=True):
         y = nf.linear(x, q, device="cuda")
     np.testing.assert_array_equal(y, reference.dequantize(x) @ reference.dequantize(q).T)

@@ -5,19 +5,23 @@ import pytest
 
 import numbafp4 as nf
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from numbafp4.arithmetic.recipes import recipe_for
 from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.device.ptx.architectures import ARCHITECTURES
+from numbafp4.device.ptx.convert import can_decode
 from numbafp4.kernels.quant import convert
 from numbafp4.kernels.quant.generic import dequantize, elements, hadamard, maxima, packing, quantize, swizzle
 from numbafp4.kernels.quant.vectorized import dequantize as fast_dequantize
 from numbafp4.kernels.quant.vectorized import elements as fast_elements
 from numbafp4.kernels.quant.vectorized import quantize as fast_quantize
-from numbafp4.kernels.quant.vectorized.codec import Encoding
+from numbafp4.kernels.quant.vectorized.codec import RunDecoder, run_encoder
 from numbafp4.kernels.quant.vectorized.tiles import LARGEST
+from numbafp4.kernels.quant.vectorized.transfer import FloatRun, TileTransfer
 from numbafp4.rounding import Rounding
 from numbafp4.runtime import toolchain
+from numbafp4.runtime.kernel import Kernel
 from numbafp4_patch import list_instructions
-from tests.kernels.assembly import assembled, exhaustive, in_turn, usually
+from tests.kernels.assembly import assembled, encode_kernel, exhaustive, in_turn, usually
 from tests.support import ELEMENTS, RECIPES, ROUNDINGS
 
 pytestmark = pytest.mark.toolchain
@@ -33,12 +37,10 @@ def check_converts(kernel, architecture, element, rounding):
     has_stochastic = has_convert and architecture in ("sm_100a", "sm_103a")
     assert ("cvt.rs" in ptx) == (has_stochastic and rounding == "stochastic_fast")
     if element.name in ("e3m4", "e0m3"):
-        is_patched = (
-            architecture[:5] == "sm_12" and rounding == "nearest" and not kernel.name.startswith("decode")
-        )
+        is_patched = architecture[:5] == "sm_12" and rounding == "nearest" and "Decode(" not in kernel.name
         listed = list_instructions(toolchain.finished(ptx, architecture)) if "cvt.rn.satfinite" in ptx else []
         assert any(found.formats["destination"] == element.name for found in listed) == is_patched
-    elif not kernel.name.startswith(("codes", "encode value")):
+    elif not kernel.name.startswith(("encode_blocks", "encode_values")):
         assert (f".{element.name}x2" in ptx) == (has_convert and rounding == "nearest")
 
 
@@ -46,55 +48,76 @@ def rounder(element, rounding, architecture, bits=None):
     return elements.Rounder.of(element, Rounding(rounding, bits=bits), True, architecture)
 
 
+def writer(format, recipe, rounding, architecture):
+    encoder = run_encoder(format.element, format.element.bits, rounding, architecture)
+    return fast_quantize.RunWriter(recipe_for(format, recipe), encoder)
+
+
+def tile_kernel(dtype, block, writer):
+    source = fast_quantize.Source(TileTransfer(dtype, False), False, *block)
+    return Kernel(fast_quantize.quantize_tiles, fast_quantize.QuantizeTiles(source, writer))
+
+
+def decode_kernel(dtype, element, architecture):
+    decoder = RunDecoder(element, 8, 16 // dtype.itemsize, can_decode(element, architecture))
+    return Kernel(fast_elements.convert_runs, fast_elements.Decode(dtype, decoder))
+
+
+def dequantize_kernel(dtype, format, transposed, architecture):
+    spec = fast_dequantize.Dequantize(
+        format, dtype, transposed, False, can_decode(format.element, architecture)
+    )
+    return Kernel(fast_dequantize.dequantize_tiles, spec)
+
+
 def test_an_instruction_is_refused_where_it_does_not_exist():
     with pytest.raises(ValueError, match="cvt_rs does not exist on sm_120a"):
-        encoding = Encoding(E2M1, 8, "stochastic_fast", "sm_100a")
-        toolchain.compile_kernel(fast_elements.encode_kernel(FLOAT32, encoding), "sm_120a")
+        toolchain.compile_kernel(encode_kernel(FLOAT32, E2M1, "stochastic_fast", "sm_100a"), "sm_120a")
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", *usually("sm_121a")])
 def test_the_generic_kernels_hold_no_inline_ptx(architecture):
-    for kernel in (
-        convert.convert_kernel(FLOAT64, BFLOAT16),
-        elements.encode_kernel(
-            np.dtype(np.uint64), rounder(E2M1, "stochastic_fast", architecture, bits="given")
-        ),
-        elements.decode_kernel(E2M1, FLOAT64),
-        maxima.maxima_kernel(FLOAT16),
-        hadamard.rotate_kernel(False),
-        hadamard.rotate_kernel(True),
-        quantize.scales_kernel(NVFP4, "four-over-six", FLOAT32),
-        dequantize.dequantize_kernel(NVFP4, FLOAT16),
-        packing.pack_kernel(E2M1),
-        packing.unpack_kernel(6),
-        *[swizzle.swizzle_kernel(layout, bool(i)) for i, layout in enumerate(LAYOUTS.values())],
+    given_bits = rounder(E2M1, "stochastic_fast", architecture, bits="given")
+    for function, spec in (
+        (convert.convert_items, convert.Convert(FLOAT64, BFLOAT16)),
+        (elements.encode_values, elements.Encode(np.dtype(np.uint64), given_bits)),
+        (elements.decode_codes, elements.Decode(FLOAT64, E2M1)),
+        (maxima.segment_maxima, maxima.Maxima(FLOAT16)),
+        *[(hadamard.rotate_runs, hadamard.Rotate(back)) for back in (False, True)],
+        (quantize.choose_scales, quantize.ChooseScales(FLOAT32, recipe_for(NVFP4, "four-over-six"))),
+        (dequantize.dequantize_values, dequantize.Dequantize(NVFP4, FLOAT16)),
+        (packing.pack_groups, packing.Pack(E2M1)),
+        (packing.unpack_codes, packing.Pack(nf.get_format("e3m2"))),
+        *[(swizzle.move_scales, swizzle.Swizzle(kind, bool(i))) for i, kind in enumerate(LAYOUTS.values())],
     ):
-        assert " needs sm_" not in assembled(kernel, architecture)[0]
+        assert " needs sm_" not in assembled(Kernel(function, spec), architecture)[0]
 
 
 @pytest.mark.parametrize("architecture", usually("sm_90a", "sm_100a", "sm_103a", "sm_120a"))
 def test_each_kernel_that_rounds_uses_cvt_rs_where_it_exists(architecture):
-    mode, source = "stochastic_fast", fast_quantize.Source(BFLOAT16, False, False, 16, 16)
-    portable = rounder(E2M1, mode, architecture)
+    mode = "stochastic_fast"
+    generic = rounder(E2M1, mode, architecture)
     for kernel in (
-        fast_elements.encode_kernel(FLOAT32, Encoding(E2M1, 8, mode, architecture, meets_nan=True)),
-        fast_quantize.tile_kernel(source, fast_quantize.Rule(NVFP4, "te", mode, architecture)),
-        elements.encode_kernel(FLOAT64, portable),
-        quantize.codes_kernel(NVFP4, "te", FLOAT32, portable),
+        encode_kernel(FLOAT32, E2M1, mode, architecture),
+        tile_kernel(BFLOAT16, (16, 16), writer(NVFP4, "te", mode, architecture)),
+        Kernel(elements.encode_values, elements.Encode(FLOAT64, generic)),
+        Kernel(quantize.encode_blocks, quantize.EncodeBlocks(FLOAT32, recipe_for(NVFP4, "te"), generic)),
     ):
         check_converts(kernel, architecture, E2M1, mode)
 
 
 @pytest.mark.parametrize("architecture", usually("sm_80", "sm_86", "sm_89", "sm_121a"))
-def test_the_other_streaming_kernels(architecture):
-    fp8 = nf.get_format("fp8")
-    assembled(fast_quantize.survey_kernel(fast_quantize.Source(FLOAT16, True, True, 128, 128)), architecture)
-    rule = fast_quantize.Rule(fp8, "amax", "nearest", architecture)
+def test_the_other_vectorized_kernels(architecture):
+    fp8, source = nf.get_format("fp8"), fast_quantize.Source(TileTransfer(FLOAT16, True), True, 128, 128)
+    assembled(Kernel(fast_quantize.survey, source), architecture)
+    own = writer(fp8, "amax", "nearest", architecture)
     for kernel in (
-        fast_quantize.row_kernel(BFLOAT16, False, 128, rule),
-        fast_quantize.tile_kernel(fast_quantize.Source(FLOAT32, False, False, LARGEST, LARGEST), rule),
-        fast_dequantize.dequantize_kernel(fp8, fast_dequantize.Target(FLOAT16, True, False), architecture),
-        fast_elements.decode_kernel(fp8.element, BFLOAT16, architecture),
+        Kernel(
+            fast_quantize.quantize_rows, fast_quantize.QuantizeRows(FloatRun(BFLOAT16, 16), False, 128, own)
+        ),
+        tile_kernel(FLOAT32, (LARGEST, LARGEST), own),
+        dequantize_kernel(FLOAT16, fp8, True, architecture),
+        decode_kernel(BFLOAT16, fp8.element, architecture),
     ):
         check_converts(kernel, architecture, fp8.element, "nearest")
 
@@ -110,22 +133,18 @@ def test_the_other_streaming_kernels(architecture):
 )
 def test_every_element(name, rounding, architecture):
     element = nf.get_format(name)
-    encoding = Encoding(element, 8, rounding, architecture, meets_nan=True)
-    check_converts(fast_elements.encode_kernel(BFLOAT16, encoding), architecture, element, rounding)
+    check_converts(encode_kernel(BFLOAT16, element, rounding, architecture), architecture, element, rounding)
     if rounding == "nearest":
-        check_converts(
-            fast_elements.decode_kernel(element, FLOAT32, architecture), architecture, element, rounding
-        )
+        check_converts(decode_kernel(FLOAT32, element, architecture), architecture, element, rounding)
 
 
 @pytest.mark.parametrize(("name", "recipe", "architecture"), in_turn(RECIPES))
 def test_every_recipe(name, recipe, architecture):
     format = nf.get_format(name)
-    source = fast_quantize.Source(BFLOAT16, False, False, 1, format.block if format.scale else 128)
-    kernel = fast_quantize.tile_kernel(source, fast_quantize.Rule(format, recipe, "nearest", architecture))
+    own = writer(format, recipe, "nearest", architecture)
+    kernel = tile_kernel(BFLOAT16, (1, format.block if format.scale else 128), own)
     check_converts(kernel, architecture, format.element, "nearest")
     if recipe == format.recipes[0]:
-        target = fast_dequantize.Target(BFLOAT16, False, False)
-        assembled(fast_dequantize.dequantize_kernel(format, target, architecture), architecture)
-        assembled(quantize.scales_kernel(format, recipe, BFLOAT16), architecture)
-        assembled(dequantize.dequantize_kernel(format, BFLOAT16), architecture)
+        assembled(dequantize_kernel(BFLOAT16, format, False, architecture), architecture)
+        assembled(Kernel(quantize.choose_scales, quantize.ChooseScales(BFLOAT16, own.recipe)), architecture)
+        assembled(Kernel(dequantize.dequantize_values, dequantize.Dequantize(format, BFLOAT16)), architecture)

@@ -1,4 +1,4 @@
-"""Hardware converts, software ones and the portable kernels give the CPU's bytes, on a GPU."""
+"""Hardware converts, software ones and the generic kernels give the CPU's bytes, on a GPU."""
 
 import contextlib
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
 
 
 def paths():
-    return contextlib.nullcontext(), casts.forced(casts.SOFTWARE), casts.forced(casts.PORTABLE)
+    return contextlib.nullcontext(), casts.forced(casts.SOFTWARE), casts.forced(casts.GENERIC)
 
 
 @pytest.mark.parametrize(

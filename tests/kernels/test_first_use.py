@@ -27,7 +27,7 @@ def product(rng, w_format, x_format):
     "formats", [("nvfp4", "nvfp4_e0m3"), ("mxfp8_e3m4", "mxfp8_e5m2"), ("fp8", "fp8_e3m4")]
 )
 def test_a_product_is_checked_once(rng, formats):
-    with modelled("sm_120a", allows_portable=True) as queue:
+    with modelled("sm_120a", allows_generic=True) as queue:
         for products in (2, 3):
             product(rng, *formats)
             assert sum(name.startswith("sm80_gemm") for name in queue.launched) == products
@@ -35,11 +35,11 @@ def test_a_product_is_checked_once(rng, formats):
 
 @pytest.mark.parametrize("formats", [("mxfp4_e0m3", "mxfp4"), ("mxfp8", "mxfp8_e3m4")])
 def test_a_patch_that_the_hardware_ignores_raises_every_time(monkeypatch, rng, formats):
-    read, mistaken = mma._matrix, {"e0m3": "e2m1", "e3m4": "e4m3"}
+    read, mistaken = mma.operand_matrix, {"e0m3": "e2m1", "e3m4": "e4m3"}
     monkeypatch.setattr(
-        mma, "_matrix", lambda types, name, words: read(types, mistaken.get(name, name), words)
+        mma, "operand_matrix", lambda types, name, words: read(types, mistaken.get(name, name), words)
     )
-    with modelled("sm_121a", allows_portable=True):
+    with modelled("sm_121a", allows_generic=True):
         for _ in range(2):
             with pytest.raises(RuntimeError, match=r"multiply of .* wrong results .* NUMBAFP4_PROVEN_ONLY=1"):
                 product(rng, *formats)
@@ -80,7 +80,7 @@ def test_a_fault_names_the_way_around(monkeypatch, rng):
 
     monkeypatch.setattr(mma, "_product", fault)
     with (
-        modelled("sm_120a", allows_portable=True),
+        modelled("sm_120a", allows_generic=True),
         pytest.raises(RuntimeError, match=r"illegal.*PROVEN_ONLY=1"),
     ):
         product(rng, "mxfp4", "mxfp4")

@@ -16,7 +16,7 @@ from tests.support import worst_entry
 
 
 def on_models(architecture, a, b, p, tile=TILES[3], **options):
-    with modelled(architecture, allows_portable=True) as queue, dispatch.forced(tile):
+    with modelled(architecture, allows_generic=True) as queue, dispatch.forced(tile):
         c = nf.modmatmul(a, b, p, device="cuda", **options)
     np.testing.assert_array_equal(c.astype(np.uint64), reference.modmatmul(a, b, p))
     return [name for name in queue.launched if name.startswith("sm80_gemm")]
@@ -46,7 +46,7 @@ def test_every_method(rng, architecture, method, p, types):
     assert f"a='{types}'" in on_models(architecture, *operands(rng, p, 5, 7, 21), p, method=method)[-1]
 
 
-@pytest.mark.parametrize("tile", [TILES[0], TILES[5]])
+@pytest.mark.parametrize("tile", [TILES[1], TILES[5]])
 def test_bytes_go_straight_in_and_out(rng, tile):
     a, b = rng.integers(0, 256, (19, 272), np.uint8), rng.integers(0, 256, (272, 66), np.uint8)
     on_models("sm_80", a, b, 13, tile, method="base256", dtype=np.uint8)
@@ -92,7 +92,7 @@ def test_auto_takes_the_method_that_an_h100_ran_fastest():
     assert fastest_method(schemes.Shape(8, 8, 8), 2**61 - 1) == "simt"
 
 
-@pytest.mark.parametrize("tile", [tile for tile in GPU_TILES if "portable" not in tile.id])
+@pytest.mark.parametrize("tile", [tile for tile in GPU_TILES if "simt" not in tile.id])
 @pytest.mark.parametrize(("method", "p"), [("base256", 65521), ("crt", 2013265921)])
 def test_every_tile(rng, tile, method, p):
     for m, n, k in [(17, 70, 2000), (411, 130, 100), (90, 3, 129)]:

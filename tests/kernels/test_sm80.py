@@ -21,7 +21,7 @@ from tests.support import (
 
 
 def on_models(architecture, tile, x, q, counts, **options):
-    with modelled(architecture, allows_portable=True) as queue, dispatch.forced(tile):
+    with modelled(architecture, allows_generic=True) as queue, dispatch.forced(tile):
         y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
     assert any(name.startswith("sm80_gemm") for name in queue.launched)
     return y
@@ -85,7 +85,7 @@ def test_activations_in_the_epilogue(rng, activation, format, block, width):
     q, x = exact_operand(rng, (1, 2 * width, 8), format, block), small_integers(rng, (11, 8))
     bias = small_integers(rng, (1, 2 * width), np.float32)
     out = np.full((11, width), np.nan, np.float32)
-    with modelled("sm_80", allows_portable=True) as queue, dispatch.forced(TILES[3]):
+    with modelled("sm_80", allows_generic=True) as queue, dispatch.forced(TILES[3]):
         weights = Weights(q._blocking, Packed(q._blocking, q.data, q.scales), bias)
         y = queue.resident(out)
         dispatch.multiply(queue, queue.resident(x), weights, None, y, BFLOAT16, activation)

@@ -81,7 +81,7 @@ def test_weights_with_special_values_take_the_other_loop():
 def test_swiglu_reads_both_halves_of_the_weights_and_their_scales(rng):
     """The reference's second product is the identity, so its layer gives the activations."""
     q, x = exact_operand(rng, (1, 32, 140), "fp8", 128), small_integers(rng, (3, 140))
-    with modelled("sm_90a", allows_portable=True) as queue, dispatch.forced(SMALL):
+    with modelled("sm_90a", allows_generic=True) as queue, dispatch.forced(SMALL):
         y, weights = queue.temporary((3, 16), np.float32), Packed(q._blocking, q.data, q.scales)
         dispatch.multiply(
             queue, queue.resident(x), Weights(q._blocking, weights, None), None, y, BFLOAT16, "swiglu"
@@ -94,7 +94,7 @@ def test_swiglu_reads_both_halves_of_the_weights_and_their_scales(rng):
 @pytest.mark.parametrize("modulus", [13, 65521])
 def test_integer_sums(rng, modulus):
     a, b = rng.integers(0, modulus, (5, 140)), rng.integers(0, modulus, (140, 6))
-    with modelled("sm_90a", allows_portable=True), dispatch.forced(SMALL):
+    with modelled("sm_90a", allows_generic=True), dispatch.forced(SMALL):
         assert np.array_equal(nf.modmatmul(a, b, modulus, device="cuda"), a @ b % modulus)
 
 

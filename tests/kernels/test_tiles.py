@@ -5,8 +5,7 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from numbafp4.kernels.gemm import dispatch, plan, sm80_tiles, sm90_tiles
-from numbafp4.kernels.gemm import simt as portable
+from numbafp4.kernels.gemm import dispatch, plan, simt, sm80_tiles, sm90_tiles
 from tests.support import (
     BFLOAT16,
     assert_close_product,
@@ -33,7 +32,7 @@ TILES = [
         )
         for tile in sm80_tiles.TILES + sm80_tiles.PROMOTING_TILES
     ],
-    *[pytest.param(tile, marks=pytest.mark.gpu, id=f"portable-{tile.rows}") for tile in portable.TILES],
+    *[pytest.param(tile, marks=pytest.mark.gpu, id=f"simt-{tile.rows}") for tile in simt.TILES],
 ]
 TOO_LARGE_TO_PROMOTE = (*sm90_tiles.TILES[-2:], *sm80_tiles.TILES)
 
@@ -117,7 +116,7 @@ def test_other_decoders_and_scales(tile, weights, activations):
         assert_exact_product(multiply(tile, x, q, counts, bias), x, q, counts, bias)
 
 
-@pytest.mark.parametrize("tile", TILES[: -len(portable.TILES)])
+@pytest.mark.parametrize("tile", TILES[: -len(simt.TILES)])
 @pytest.mark.parametrize("activation", ["gpt-oss", "swiglu"])
 def test_activations_in_the_epilogue(tile, activation):
     rng = np.random.default_rng(5)
@@ -132,7 +131,7 @@ def test_activations_in_the_epilogue(tile, activation):
         )
 
 
-@pytest.mark.parametrize("tile", TILES[: -len(portable.TILES)])
+@pytest.mark.parametrize("tile", TILES[: -len(simt.TILES)])
 def test_tiles_taken_down_groups_of_m_blocks(tile):
     rng, counts = np.random.default_rng(6), [2500, 1100]
     q, x = random_weights(rng, (2, 16000, 64)), small_integers(rng, (sum(counts), 64), np.float32)

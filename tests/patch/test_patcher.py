@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from numbafp4.formats import E0M3, E3M4, E4M3
-from numbafp4.kernels.quant.vectorized import elements
-from numbafp4.kernels.quant.vectorized.codec import Encoding
 from numbafp4.runtime import toolchain
 from numbafp4_patch import CubinError, Rewrite, architecture_of, list_instructions, patch
+from tests.kernels.assembly import encode_kernel
 from tests.patch.cubins import code_of, cubin_of, decode, encode, lines_of, omma, qmma, scaled_qmma
 from tests.support import BFLOAT16, disassembled
 
@@ -107,7 +106,7 @@ def test_the_list_is_nvdisasm_s(tmp_path):
 
 @pytest.mark.parametrize("architecture", ["sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a", "sm_121a"])
 def test_listing_a_real_kernel(architecture, tmp_path):
-    kernel = elements.encode_kernel(BFLOAT16, Encoding(E4M3, 8, "nearest", architecture, meets_nan=True))
+    kernel = encode_kernel(BFLOAT16, E4M3, "nearest", architecture)
     cubin = toolchain.build(kernel, architecture)
     expected = [at for at, text in lines_of(disassembled(cubin, tmp_path)).items() if "E4M3" in text]
     assert [instruction.offset for instruction in list_instructions(cubin)] == expected != []
@@ -185,7 +184,7 @@ def test_patches_that_are_refused():
 @pytest.mark.parametrize("element", [E3M4, E0M3])
 def test_the_runtime_patches_before_it_caches(element, monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBAFP4_CACHE_DIR", str(tmp_path))
-    kernel = elements.encode_kernel(BFLOAT16, Encoding(element, 8, "nearest", "sm_120a", meets_nan=True))
+    kernel = encode_kernel(BFLOAT16, element, "nearest", "sm_120a")
     built = toolchain.build(kernel, "sm_120a")
     monkeypatch.delattr(toolchain, "compile_kernel")
     assert toolchain.build(kernel, "sm_120a") == built

@@ -17,10 +17,10 @@ print(y[0], bool(compilations.buffer))
 """
 BUILD = """
 from unittest import mock
-from numbafp4.kernels.quant.generic.packing import unpack_kernel
 from numbafp4.runtime import toolchain
+from tests.kernels.assembly import small_kernel
 with mock.patch.object(toolchain, "compile_kernel", wraps=toolchain.compile_kernel) as compile_kernel:
-    cubins = {toolchain.build(unpack_kernel(4), target) for target in ("sm_80", "sm_90a", "sm_80")}
+    cubins = {toolchain.build(small_kernel(), target) for target in ("sm_80", "sm_90a", "sm_80")}
 print(len(cubins), compile_kernel.call_count)
 """
 
@@ -65,19 +65,19 @@ cache.save("key", bytes(5000))
 
 @pytest.mark.toolchain
 def test_another_toolchain_or_source_never_reuses_an_entry(folder, monkeypatch):
-    from numbafp4.kernels.quant.generic.packing import unpack_kernel
     from numbafp4.runtime import toolchain
+    from tests.kernels.assembly import small_kernel
 
     tools, builds = toolchain.find_toolchain(), itertools.count()
     (other := folder / "ptxas").touch()
     monkeypatch.setattr(toolchain, "compile_kernel", lambda *_: "")
     monkeypatch.setattr(toolchain, "finished", lambda *_: b"%d" % next(builds))
     monkeypatch.setattr(toolchain, "find_toolchain", lambda: toolchain.Toolchain(tools.nvvm, other))
-    cubins = [toolchain.build(unpack_kernel(4), "sm_80") for _ in range(2)]
+    cubins = [toolchain.build(small_kernel(), "sm_80") for _ in range(2)]
     other.write_text("a newer one")
-    cubins.append(toolchain.build(unpack_kernel(4), "sm_80"))
+    cubins.append(toolchain.build(small_kernel(), "sm_80"))
     monkeypatch.setattr(cache, "_SOURCE", "edited")
-    assert [*cubins, toolchain.build(unpack_kernel(4), "sm_80")] == [b"0", b"0", b"1", b"2"]
+    assert [*cubins, toolchain.build(small_kernel(), "sm_80")] == [b"0", b"0", b"1", b"2"]
 
 
 def test_a_damaged_entry_is_not_used(folder):

@@ -37,7 +37,7 @@ def test_temporaries_and_their_views_resolve_into_one_block():
     queue = recorder()
     first, second = queue.temporary((3, 100), np.uint8), queue.temporary((4, 8), np.float32)
     queue.launch("kernel", 1, (first[1:, 2:], TensorMap(second[2,], 1, 16, 32, 1), Symbol(1), 7, None))
-    ((view, tensor_map, *rest),) = resolved(queue.steps[0], [4096, -5]).arguments
+    view, tensor_map, *rest = resolved(queue.steps[0], [4096, -5]).params
     assert (view.pointer, view.strides, tensor_map.array.pointer) == (4096 + 102, (100, 1), 4096 + 512 + 64)
     assert (rest, queue.scratch_bytes) == ([-5, 7, None], 768)
 
@@ -58,7 +58,7 @@ def test_an_address_tells_its_alignment():
         lambda queue, array: array.pointer - SymbolicAddress(1),
         lambda queue, array: np.int64(array.pointer),
         lambda queue, array: Symbol(1) + 1,
-        lambda queue, array: queue.launch("kernel", 1, array.pointer | 1),
+        lambda queue, array: queue.launch("kernel", 1, (array.pointer | 1,)),
         lambda queue, array: queue.launch("kernel", 1, (DeviceArray(4096, (1,), array.dtype, 0, None),)),
         lambda queue, array: queue.fill(array.at(4096), 0),
         lambda queue, array: queue.download(array),

@@ -33,6 +33,7 @@ def has_stochastic_convert(element: ElementFormat, architecture: str | None) -> 
     return element in _CONVERTS_ON and architecture in DATACENTRE_BLACKWELL
 
 
+@functools.cache
 def spacing(element: ElementFormat) -> int:
     return 4 if element.bits == 4 else 8
 

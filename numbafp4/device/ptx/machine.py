@@ -120,7 +120,7 @@ class Thread:
         if space == "global":
             if not any(low <= address <= high - size for low, high in self.block.bounds):
                 raise ModelFault("an access outside every array")
-            return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+            return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
         if writes:
             self.stores.append((address, size))
         elif fault := self.fault_in_reading(address):

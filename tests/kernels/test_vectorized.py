@@ -1,11 +1,11 @@
-"""The streaming kernels' own source, on instruction models: the one way to run Blackwell's paths here."""
+"""The vectorized kernels' own source, on instruction models: the one way to run Blackwell's paths here."""
 
 import numpy as np
 import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from numbafp4.kernels.quant.generic.elements import Rounder, value_encoder
+from numbafp4.kernels.quant.generic.elements import Randomness, Rounder
 from numbafp4.runtime.models import modelled
 from tests.support import (
     BFLOAT16,
@@ -70,8 +70,6 @@ def test_cvt_rs_rounds_to_a_neighbour_without_bias(name):
         codes = nf.encode(x, name, rounding="stochastic_fast", seed=1, offset=16, device="cuda")
     assert np.isin(codes - below, [0, 1]).all()
     np.testing.assert_allclose((codes - below).reshape(-1, 4).mean(axis=0), 0.25, atol=0.12)
-    # The portable kernels must round alike, or chunks would not equal one call.
-    encode = value_encoder(
-        Rounder(nf.get_format(name), "stochastic_fast", True, has_bits=False, in_hardware=True)
-    )
-    assert [encode(x[i], i, (None, 1, 16)) for i in range(64)] == codes[:64].tolist()
+    # The generic kernels must round alike, or chunks would not equal one call.
+    rounder = Rounder(nf.get_format(name), "stochastic_fast", True, has_bits=False, in_hardware=True)
+    assert [rounder.encode(x[i], i, Randomness(None, 1, 16)) for i in range(64)] == codes[:64].tolist()
