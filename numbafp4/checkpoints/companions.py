@@ -2,40 +2,43 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from pathlib import Path
 
+from numbafp4.checkpoints import container
 from numbafp4.checkpoints.files import is_lfs_pointer
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
-_OTHER_WEIGHTS = re.compile(r".*\.(bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|ot)(\.index\.json)?")
-_SAFETENSORS = re.compile(r".*\.safetensors(\.index\.json)?")
+_OTHER_WEIGHTS = re.compile(r".*\.(bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|ot|index\.json)")
 # Loaders look for these in a model's folder: weights, settings, tokenizers, templates and code.
 _LOADED = re.compile(r".*\.(safetensors|json|jinja|model|tiktoken|py)|(vocab|merges)\.txt|.*chat_templates")
 
 
-def sort_files(folder: Path, inputs: Collection[Path], out: Path) -> tuple[list[Path], dict[str, str]]:
+def sort_files(
+    folder: Path, inputs: Collection[Path], tensors: Set[str], out: Path
+) -> tuple[list[Path], dict[str, str]]:
     """The files to copy, and the others with the reason. All are relative to `folder`."""
     verdicts = {
         path.relative_to(folder): reason
-        for path, reason in _verdicts(folder, is_top=True, out=out.resolve())
+        or (path.parent == folder and _reason_to_leave_weights(path, tensors))
+        for path, reason in _verdicts(folder, out)
         if path not in (*inputs, folder / CONFIG)
     }
     left_out = {path.as_posix(): reason for path, reason in verdicts.items() if reason}
     return [path for path, reason in verdicts.items() if not reason], left_out
 
 
-def _verdicts(folder: Path, is_top: bool, out: Path) -> Iterator[tuple[Path, str | None]]:
+def _verdicts(folder: Path, out: Path) -> Iterator[tuple[Path, str | None]]:
     for path in sorted(folder.iterdir()):
-        reason = _reason_to_leave(path, is_top)
+        reason = _reason_to_leave(path)
         if reason or not path.is_dir():
             yield path, reason
         elif path.resolve() != out:
-            yield from _verdicts(path, False, out)
+            yield from _verdicts(path, out)
 
 
-def _reason_to_leave(path: Path, is_top: bool) -> str | None:
+def _reason_to_leave(path: Path) -> str | None:
     if path.name.startswith("."):
         return "hidden"
     if not os.access(path, os.R_OK):
@@ -46,10 +49,20 @@ def _reason_to_leave(path: Path, is_top: bool) -> str | None:
         return "not a regular file"
     if is_lfs_pointer(path):
         return "a Git LFS pointer: run `git lfs pull`"
-    if _OTHER_WEIGHTS.fullmatch(path.name):
-        return "weights or state in another format"
-    # Servers read every such file of a folder that has no index.
-    return "not among the model's own weights" if is_top and _SAFETENSORS.fullmatch(path.name) else None
+    return "weights or state in another format" if _OTHER_WEIGHTS.fullmatch(path.name) else None
+
+
+def _reason_to_leave_weights(path: Path, tensors: Set[str]) -> str | None:
+    """Servers read every safetensors file beside the model's, so only those that add to it are copied."""
+    if path.suffix != ".safetensors":
+        return None
+    try:
+        is_copy = (
+            path.name.startswith(("model.", "consolidated")) or container.read(path).tensors.keys() & tensors
+        )
+    except ValueError:
+        return "not a readable safetensors file"
+    return "another copy of the weights" if is_copy else None
 
 
 def _is_model(folder: Path) -> bool:

@@ -1,18 +1,21 @@
-"""Quantising a model into a compressed-tensors folder, a tensor at a time."""
+"""Quantising a model into a folder that other programs load, a tensor at a time."""
 
 import json
 import shutil
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from numbafp4.checkpoints import companions, folders, selection
+from numbafp4.checkpoints import companions, declaration, folders
 from numbafp4.checkpoints.config import Config, quantisation_of
-from numbafp4.checkpoints.container import DTYPES, Tensor
+from numbafp4.checkpoints.container import DTYPES
 from numbafp4.checkpoints.files import read_object, whole_file, whole_folder
+from numbafp4.checkpoints.fusion import fused_groups
+from numbafp4.checkpoints.selection import Selection, model_types
+from numbafp4.checkpoints.skeleton import Skeleton, UnavailableError
+from numbafp4.checkpoints.sources import EXPERT, Source
 from numbafp4.checkpoints.weights import entries_of
 from numbafp4.checkpoints.writer import Slot, Writer
 from numbafp4.cpu.pieces import pieces
@@ -38,23 +41,61 @@ STYLES = {
 
 
 class Export:
-    """Everything is checked, and the work planned, before `write` makes any file."""
+    """Everything is checked, and the work planned, before `write` makes any file.
+
+    `warnings` say why transformers will not load the result, or why that is not known.
+    """
 
     def __init__(self, model: Path, format: Any, ignore: Sequence[str], allows_experts: bool) -> None:
-        self.format: BlockFormat = block_format(format)
+        self._open(model)
+        types = model_types(self.config)
+        usual = "mxfp4" if "gpt_oss" in types else "nvfp4"
+        self.format: BlockFormat = block_format(usual if format is None else format)
         if self.format.name not in STYLES:
             raise ValueError(f"the format must be one of {', '.join(STYLES)}, not {self.format.name}")
-        self.style, paths = STYLES[self.format.name], _whole_model(model)
+        self.style, self.block = STYLES[self.format.name], cast(int, self.format.block)
+        self.warnings: list[str] = []
+        stored = {name: Source.of(tensor) for name, tensor in self.tensors.items()}
+        try:
+            skeleton = Skeleton(self.config, stored)
+        except UnavailableError as error:
+            skeleton = None
+            self._warn_unchecked(error)
+        self.selection = selection = Selection(stored, types, self.block, ignore, skeleton)
+        self.sources, self.chosen, self.kept = selection.sources, selection.chosen, selection.kept
+        if not self.chosen:
+            raise ValueError(
+                f"{model} has no weight of a Linear layer that {self.format.name} can quantise. "
+                f"Each tensor is one of: {'; '.join(sorted(set(self.kept.values())))}"
+            )
+        self._check_experts(skeleton, allows_experts)
+        self.slots = {name: Slot(self.sources[name].dtype, self.sources[name].shape) for name in self.kept}
+        for name in self.chosen:
+            self.slots |= self._slots_of(self.sources[name])
+        weights = [name for name, source in self.sources.items() if source.is_matrix or name not in self.kept]
+        self._groups = fused_groups(
+            {module: name for name in weights for module in selection.spellings(name)}
+        )
+        self.notes = declaration.notes_on_servers(selection, self._groups, self.format)
+        self.settings = declaration.settings(selection, self.format, self.style.name, skeleton)
+        try:
+            if skeleton and not self.warnings and (problem := self._rehearse(skeleton)):
+                self.warnings.append(f"{skeleton.loader} cannot load this folder: {problem}")
+        except UnavailableError as error:
+            self._warn_unchecked(error)
+
+    def _open(self, model: Path) -> None:
+        paths = _whole_model(model)
         if folders.is_gguf(paths[0]):
             raise ValueError(
                 f"{paths[0]} is GGUF, but the model must be a folder of safetensors with its config.json"
             )
         files, self.folder = folders.read_safetensors(paths), paths[0].parent
-        self.block = cast(int, self.format.block)
         self.inputs = [*paths, *(file.path for file in files)]
         self.tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
-        self.config = read_object(self.folder / "config.json")
-        selection.check_model(self.config)
+        self.config = read_object(self.folder / companions.CONFIG)
+        # It would send transformers to a file that the new folder does not have.
+        self.config.pop("transformers_weights", None)
         is_plain = entries_of(self.tensors, Config()).keys() == self.tensors.keys()
         if (
             quantisation_of(self.config)
@@ -62,108 +103,109 @@ class Export:
             or not all(t.dtype in DTYPES for t in self.tensors.values())
         ):
             raise ValueError(f"{model} is quantised already: start from the model that it was made of")
-        modules = [selection.module_of(name) for name in self.tensors]
-        for pattern in ignore:
-            if not any(selection.is_ignored(module, pattern) for module in modules):
-                raise ValueError(f"no module matches the pattern {pattern!r} to ignore")
-        reasons = {name: selection.reason_to_keep(t, self.block, ignore) for name, t in self.tensors.items()}
-        self.kept = {name: reason for name, reason in reasons.items() if reason}
-        self.chosen = [name for name in self.tensors if name not in self.kept]
-        if not self.chosen:
-            raise ValueError(f"{model} has no weight of a Linear layer that {self.format.name} can quantise")
-        if (
-            self.format.name != "mxfp4"
-            and not allows_experts
-            and any(".experts." in name for name in self.chosen)
-        ):
-            raise ValueError(
-                f"transformers 5.27 misreads a mixture's experts in {self.format.name}: "
-                "use --format mxfp4, or pass --allow-experts if another program will load the model"
-            )
-        self.slots = {name: Slot(self.tensors[name].dtype, self.tensors[name].shape) for name in self.kept}
-        for name in self.chosen:
-            self.slots |= self._slots_of(self.tensors[name])
 
-    def _slots_of(self, weight: Tensor) -> dict[str, Slot]:
-        (rows, columns), style = weight.shape, self.style
-        slots = {
-            style.suffix: Slot(style.data_dtype, (rows, columns * self.format.element.bits // 8)),
-            "_scale": Slot(style.scale_dtype, (rows, columns // self.block)),
-            **({"_global_scale": Slot("F32", (1,))} if self.format.has_global_scale else {}),
-        }
+    def _warn_unchecked(self, error: UnavailableError) -> None:
+        self.warnings.append(f"could not check that transformers loads this model: {error}")
+
+    def _check_experts(self, skeleton: Skeleton | None, allows_experts: bool) -> None:
+        """Transformers decodes experts that it stacks by other code, which knows only MXFP4."""
+        if self.format.name == "mxfp4":
+            return
+        if self.selection.has_whole_stacks:
+            raise ValueError(
+                f"transformers reads GPT-OSS's experts only in mxfp4, not {self.format.name}: "
+                "use --format mxfp4, or --ignore experts"
+            )
+        is_merged = skeleton.merges if skeleton else EXPERT.fullmatch
+        if not self.selection.has_linear_experts and any(map(is_merged, self.chosen)):
+            problem = f"transformers 5.27 misreads a mixture's experts in {self.format.name}"
+            if not allows_experts:
+                raise ValueError(
+                    f"{problem}: use --format mxfp4, or pass --allow-experts if another program will load "
+                    "the model"
+                )
+            why = (
+                "it drops their global scales"
+                if self.format.has_global_scale
+                else "it misapplies their scales"
+            )
+            self.warnings.append(f"{problem}: {why}")
+
+    def _rehearse(self, skeleton: Skeleton) -> str | None:
+        """Give the reason why transformers cannot load the folder, after trying both its ways of decoding."""
+        if homeless := [name for name in self.chosen if not skeleton.holds(name)]:
+            return (
+                "it reads this model's experts only unquantised, and would leave them random "
+                f"({homeless[0]}). For transformers, pass --ignore experts"
+            )
+        # Undecoded, GPT-OSS would have it download kernels.
+        problem = skeleton.rehearse(self.settings | {"dequantize": True}, self.slots)
+        packed = self.settings | {"dequantize": False}
+        if not problem or self.selection.has_whole_stacks or skeleton.rehearse(packed, self.slots):
+            return problem
+        self.settings, stored = packed, DTYPES[self.sources[self.chosen[0]].dtype].name
+        if (dtype := self.config.get("dtype") or self.config.get("torch_dtype") or stored) != "bfloat16":
+            return f'it decodes these layers to bfloat16 in a model of {dtype}, unless given dtype="bfloat16"'
+        return None
+
+    def _slots_of(self, weight: Source) -> dict[str, Slot]:
+        """The codes, the scales, and any global scale."""
+        (*rows, columns), style = weight.shape, self.style
+        scales = (*rows, columns // self.block)
+        if self.selection.has_whole_stacks:
+            slots = {"_blocks": Slot("U8", (*scales, self.block // 2)), "_scales": Slot("U8", scales)}
+        else:
+            slots = {
+                style.suffix: Slot(style.data_dtype, (*rows, columns * self.format.element.bits // 8)),
+                "_scale": Slot(style.scale_dtype, scales),
+                **({"_global_scale": Slot("F32", (1,))} if self.format.has_global_scale else {}),
+            }
         return {weight.name + suffix: slot for suffix, slot in slots.items()}
 
     def write(
         self, out: Path, overwrite: bool, device: str | None, advance: Callable[[int], None]
     ) -> dict[str, str]:
-        """Gives the files that were left out, and why. `advance` is told the bytes of each tensor read."""
+        """Gives the files that were left out, and why. `advance` is told the bytes of each tensor written."""
         out = out.resolve()
-        copied, left_out = companions.sort_files(self.folder, self.inputs, out)
+        copied, left_out = companions.sort_files(self.folder, self.inputs, self.tensors.keys(), out)
         sources = [self.folder, self.folder / companions.CONFIG, *(self.folder / name for name in copied)]
         companions.check_output(out, overwrite, [*sources, *self.inputs], copied)
         with whole_folder(out, overwrite) as folder:
             for name in copied:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.folder / name, folder / name)
-            config = self.config | {"quantization_config": self._settings()}
-            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-            with whole_file(folder / "model.safetensors") as file:
-                self._write_tensors(Writer(file, self.slots, {"format": "pt"}), device, advance)
+            config = self.config | {"quantization_config": self.settings}
+            (folder / companions.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+            with whole_file(folder / companions.WEIGHTS) as file:
+                writer = Writer(file, self.slots, {"format": "pt"})
+                for source, amax in self._in_order():
+                    for slot, array in self._encoded(source, amax, device).items():
+                        writer.write(slot, array)
+                        advance(array.nbytes)
+                    for tensor in source.stored:
+                        tensor.release()
         return left_out
 
-    def _write_tensors(self, writer: Writer, device: str | None, advance: Callable[[int], None]) -> None:
-        groups = defaultdict(list)
-        for name in self.chosen:
-            groups[selection.fused_group(name)].append(self.tensors[name])
-        for group in groups.values():
-            amax = max(map(_largest_magnitude, group))
-            for weight in group:
-                self._write_weight(writer, weight, amax, device)
-                weight.release()
-                advance(weight.nbytes)
-        for tensor in map(self.tensors.__getitem__, self.kept):
-            writer.write(tensor.name, tensor.bytes())
-            tensor.release()
-            advance(tensor.nbytes)
+    def _in_order(self) -> Iterator[tuple[Source, np.float32 | None]]:
+        """Each with the largest magnitude in its group, if it is to be quantised."""
+        for group in self._groups:
+            weights = [self.sources[name] for name in group if name not in self.kept]
+            amax = max(map(_largest_magnitude, weights), default=None)
+            yield from ((weight, amax) for weight in weights)
+        yield from ((self.sources[name], None) for name in self.kept)
 
-    def _write_weight(self, writer: Writer, weight: Tensor, amax: np.float32, device: str | None) -> None:
+    def _encoded(self, source: Source, amax: np.float32 | None, device: str | None) -> dict[str, np.ndarray]:
+        if amax is None:
+            return {source.name: source.read()}
         limit = amax if self.format.has_global_scale else None
-        q = quantize(weight.array(), self.format, recipe=self.style.recipe, amax=limit, device=device)
-        writer.write(weight.name + self.style.suffix, q.data)
-        writer.write(weight.name + "_scale", q.scales)
+        q = quantize(source.read(), self.format, recipe=self.style.recipe, amax=limit, device=device)
+        parts = [q.data, q.scales]
         if limit is not None:
             # The recipe's own divisor: inverting the multiplier would round twice.
             with np.errstate(all="ignore"):
                 divisor = np.float32(self.format.element.max * 448) * (np.float32(1) / amax)
-            writer.write(
-                weight.name + "_global_scale", np.array([divisor if np.isfinite(divisor) else 1], np.float32)
-            )
-
-    def _settings(self) -> dict[str, Any]:
-        is_nv = self.format.has_global_scale
-        weights = {
-            "num_bits": self.format.element.bits,
-            "type": "float",
-            "symmetric": True,
-            "dynamic": False,
-            "strategy": "tensor_group" if is_nv else "group",
-            "group_size": self.block,
-            "scale_dtype": "torch.float8_e4m3fn" if is_nv else "torch.uint8",
-        }
-        group = {
-            "format": self.style.name,
-            "targets": ["Linear"],
-            "weights": weights,
-            "input_activations": None,
-        }
-        kept = [selection.module_of(name) for name in self.kept if selection.is_matrix(self.tensors[name])]
-        return {
-            "quant_method": "compressed-tensors",
-            "format": self.style.name,
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": group},
-            "ignore": list(dict.fromkeys([*kept, *selection.TIED_HEADS])),
-        }
+            parts.append(np.array([divisor if np.isfinite(divisor) else 1], np.float32))
+        return dict(zip(self._slots_of(source), parts, strict=True))
 
 
 def _whole_model(model: Path) -> list[Path]:
@@ -177,8 +219,8 @@ def _whole_model(model: Path) -> list[Path]:
     return folders.all_shards(model)
 
 
-def _largest_magnitude(weight: Tensor) -> np.float32:
-    values = weight.array()
+def _largest_magnitude(weight: Source) -> np.float32:
+    values = weight.read()
     with np.errstate(all="ignore"):
         largest = np.max(
             [np.abs(piece.of(values).astype(np.float32)).max() for piece in pieces(values.shape)]

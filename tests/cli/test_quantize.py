@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 
 import numpy as np
@@ -251,3 +252,110 @@ numbafp4.cli.main()
     assert result.returncode > 0
     assert "Traceback" not in result.stderr
     assert contents(tmp_path) == before
+
+
+def quantized(model, tensors, *options, model_type="unheard_of"):
+    """The report, and the stored tensors."""
+    save_file(tensors, model / "model.safetensors")
+    (model / "config.json").write_text(json.dumps({"model_type": model_type}))
+    report = json.loads(run("quantize", model, model.parent / "out", "--json", *options))
+    return report, nf.open_checkpoint(model.parent / "out", raw=True)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "in_proj_qkv in_proj_z",
+        "in_proj_b in_proj_a",
+        "to_q to_k to_v",
+        "fc1 fc3",
+        "w1 w3",
+        "q_proj k_proj",
+        "q_proj k_proj v_proj b_proj f_a_proj g_proj",
+        "q_proj k_proj v_proj b_proj forget_gate.f_a_proj",
+        "q_a_proj kv_a_proj_with_mqa g_proj",
+        "wq_a wkv_a_with_mqa",
+        "q_a_proj kv_proj",
+        "wq_a wkv",
+        "kv_proj gate_proj",
+        "wkv wgate",
+        "wk weights_proj",
+    ],
+)
+def test_fused_projections_share_a_global_scale(model, names):
+    *others, last = names.split()
+    largest = {f"a.{name}": 1 for name in others} | {f"a.{last}": 2, "a.o_proj": 4, f"b.{last}": 8}
+    _, stored = quantized(model, {f"{name}.weight": np.full((2, 32), x, "f4") for name, x in largest.items()})
+    divisors = [stored[f"{name}.weight_global_scale"].item() for name in largest]
+    assert divisors == [1344] * len(names.split()) + [672, 336]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "names", "is_transposed"),
+    [
+        ("llama4_text", ("moe.experts.gate_up_proj", "moe.experts.down_proj"), True),
+        ("unheard_of", ("moe.experts.gate_up_proj", "moe.experts.down_proj"), False),
+        (
+            "granitemoe",
+            ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
+            False,
+        ),
+    ],
+)
+def test_stacked_experts_are_stored_one_by_one(model, rng, model_type, names, is_transposed):
+    gate, up, down = (rng.standard_normal(shape, np.float32) for shape in [(3, 32, 64)] * 2 + [(3, 64, 32)])
+    stacks = [stack.mT.copy() if is_transposed else stack for stack in (np.concatenate([gate, up], 1), down)]
+    quantized(model, dict(zip(names, stacks, strict=True)), model_type=model_type)
+    after = nf.open_checkpoint(model.parent / "out")
+    assert len(after) == 9
+    for e in range(3):
+        shared = np.abs([gate[e], up[e]]).max()
+        for name, weight, amax in [("gate", gate, shared), ("up", up, shared), ("down", down, None)]:
+            expected = reference.quantize(weight[e], "nvfp4", recipe="compressed-tensors", amax=amax)
+            assert_same_quantized(after[f"{names[0].split('.')[0]}.experts.{e}.{name}_proj.weight"], expected)
+
+
+def test_gpt_oss_gets_its_own_layout(model, rng):
+    shapes = {
+        "experts.gate_up_proj": (3, 64, 192),
+        "experts.down_proj": (3, 96, 64),
+        "q_proj.weight": (8, 64),
+    }
+    tensors = {name: rng.standard_normal(shape).astype(BFLOAT16) for name, shape in shapes.items()}
+    report, stored = quantized(model, tensors, model_type="gpt_oss")
+    assert (report["format"], list(report["kept"])) == ("mxfp4", ["q_proj.weight"])
+    assert stored["experts.down_proj_blocks"].shape == (3, 64, 3, 16)
+    for name in list(shapes)[:2]:
+        expected = reference.quantize(tensors[name].mT, "mxfp4", recipe="even")
+        assert_same_quantized(nf.open_checkpoint(model.parent / "out")[name], expected)
+    with pytest.raises(ValueError, match="only in mxfp4"):
+        run("quantize", model, model.parent / "other", "--format", "nvfp4")
+
+
+def test_targets_match_the_quantised_modules_and_no_others(model, rng):
+    towers = ("", "model.", "vision.model.", "a+b.")
+    modules = [f"{t}layers.{i}.experts.{e}.fc" for t in towers for i in (0, 1, 10) for e in (1, 2, 11)]
+    widths = {module: rng.choice([32, 40]) for module in modules} | {"model.layers.10.eh_proj": 32}
+    report, _ = quantized(
+        model, {f"{name}.weight": np.ones((1, width), "f4") for name, width in widths.items()}
+    )
+    settings = json.loads((model.parent / "out/config.json").read_text())["quantization_config"]
+    targets = [target.removeprefix("re:") for target in settings["config_groups"]["group_0"]["targets"]]
+    for module, width in widths.items():
+        expected = width == 32 and module in modules
+        assert any(re.match(target, module) for target in targets) == expected
+        assert (module in settings["ignore"]) == (f"{module}.weight" in report["kept"]) == (not expected)
+
+
+def test_warnings_and_notes_reach_the_terminal(model):
+    arguments = ["quantize", model, model.parent / "out", "--format", "mxfp4", "--ignore", "k_proj"]
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.stderr.startswith("warning: could not check that transformers loads this model")
+    assert "vLLM and SGLang need attn.k_proj quantised too" in " ".join(result.stdout.split())
+
+
+@pytest.mark.parametrize(("name", "is_copied"), [("mtp.fc.weight", True), ("odd.weight", False)])
+def test_weights_beside_the_model_are_copied_unless_they_repeat_it(model, name, is_copied):
+    save_file({name: np.ones((2, 32), "f4")}, model / "mtp.safetensors")
+    report = json.loads(run("quantize", model, out := model.parent / "out", "--json"))
+    assert (out / "mtp.safetensors").exists() == ("mtp.safetensors" not in report["left_out"]) == is_copied
