@@ -20,9 +20,10 @@ test: $(VENV)/.test
 	$(PYTEST)
 	NUMBA_ENABLE_CUDASIM=1 $(PYTEST)
 
-# Assembles every tile and every format for every architecture.
-test-exhaustive: $(VENV)/.test
+# Assembles every tile and every format for every architecture, and loads quantised models of many kinds.
+test-exhaustive: $(VENV)/.test .venv-libraries/.libraries
 	$(PYTEST) --exhaustive -m exhaustive
+	.venv-libraries/bin/pytest -q -n $(JOBS) --dist worksteal --exhaustive tests/stacks/test_transformers.py
 
 # PyTorch can be installed only beside CUDA 13, so it gets an environment of its own.
 test-libraries: .venv-libraries/.libraries
