@@ -6,6 +6,7 @@ import gc
 import importlib
 import importlib.metadata
 import math
+import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +22,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 SIMULATED = bool(numba.config.ENABLE_CUDASIM)
 
 _importing = threading.Lock()
+
+if hasattr(os, "register_at_fork"):  # A child would wait for ever on the lock of a thread that was compiling.
+    _lock = compiler_lock.global_compiler_lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache

@@ -4,15 +4,19 @@ Not Numba's `parallel=True`: its OpenMP layer kills a forked child, and its fall
 concurrent callers.
 """
 
+import contextlib
 import functools
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Task = TypeVar("Task")
+
+_NO_TASK = object()
 
 
 @functools.cache
@@ -32,28 +36,39 @@ def _pool() -> ThreadPoolExecutor:
 
 def for_each(work: Callable[[Task], None], tasks: Iterable[Task], most_threads: int = sys.maxsize) -> None:
     """Run every task, with the caller's own thread taking part. No task outlives the call."""
-    pending = list(tasks)[::-1]
-    lock = threading.Lock()
+    pending, errors = deque(tasks), []
+    # Each is held while its thread works. One that starts late finds nothing pending.
+    working = [threading.Lock() for _ in range(min(thread_count(), len(pending), most_threads))]
 
-    def drain() -> None:
-        try:
-            while True:
-                with lock:
-                    if not pending:
-                        return
-                    task = pending.pop()
-                work(task)
-        finally:
-            with lock:
+    def drain(lock: threading.Lock) -> None:
+        with lock:
+            try:
+                while (task := _take(pending)) is not _NO_TASK:
+                    work(task)
+            except BaseException as error:
                 pending.clear()
+                errors.append(error)
 
-    helpers = [_pool().submit(drain) for _ in range(min(thread_count(), len(pending), most_threads) - 1)]
     try:
-        drain()
+        with contextlib.suppress(RuntimeError):  # Python starts nothing once the main thread has returned.
+            for lock in working[1:]:
+                _pool().submit(drain, lock)
+        if working:
+            drain(working[0])
     finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        pending.clear()
+        for lock in working:
+            with lock:
+                pass
+    if errors:
+        raise errors[0]
+
+
+def _take(pending: deque) -> Any:
+    try:
+        return pending.popleft()
+    except IndexError:
+        return _NO_TASK
 
 
 if hasattr(os, "register_at_fork"):

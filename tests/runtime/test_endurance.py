@@ -79,6 +79,7 @@ def test_threads_that_need_one_kernel_build_it_once():
     with (
         mock.patch.object(hardware.toolchain, "build", side_effect=lambda *_: time.sleep(0.1)) as build,
         mock.patch.object(hardware.driver, "Function"),
+        mock.patch.object(hardware, "why_unusable", return_value=""),
         ThreadPoolExecutor(8) as pool,
     ):
         list(pool.map(lambda _: hardware._function(gpu, kernel), range(8)))
@@ -104,6 +105,45 @@ def test_workers(fast_device, method):
         assert "was forked after CUDA had started" in result.stderr
     else:
         assert result.stdout.split() == ["True", "True"], result.stderr
+
+
+LATE = """
+import atexit, threading, numpy as np, numbafp4 as nf
+x = np.arange(1 << 21, dtype=np.float32)
+def check():
+    print(abs(nf.dequantize(nf.quantize(x, "mxfp8")) - x).max() <= x.max() / 8)
+atexit.register(check)
+threading.Thread(target=lambda: (threading.main_thread().join(), check())).start()
+"""
+
+
+def test_calls_after_the_main_thread_has_returned(monkeypatch):
+    monkeypatch.setenv("NUMBAFP4_NUM_THREADS", "4")
+    assert run_python(LATE).stdout.split() == ["True", "True"]
+
+
+FORK = """
+import os, signal, threading, time, numba, numbafp4 as nf
+from numba.extending import overload
+is_compiling = threading.Event()
+def slow(): pass
+@overload(slow)
+def _():
+    is_compiling.set(); time.sleep(1)
+    return lambda: None
+threading.Thread(target=numba.njit(lambda: slow())).start()
+is_compiling.wait()
+if not os.fork():
+    signal.alarm(60)
+    print(nf.encode([1.0], "e4m3")[0], flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@linux
+def test_forking_while_another_thread_compiles():
+    assert run_python(FORK).stdout.split() == ["56"]
 
 
 def resident_megabytes():
