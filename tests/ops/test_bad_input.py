@@ -174,3 +174,22 @@ def test_arrays_on_two_devices(cuda):
 def test_asking_for_a_missing_gpu_says_what_to_install():
     with pytest.raises(RuntimeError, match=r"'cuda' cannot be used: .*install"):
         product(device="cuda")
+
+
+def test_objects_that_offer_only_an_exchange_protocol():
+    values = np.float32([1, 2])
+
+    class OnHost:
+        __dlpack__, __dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+
+    class OnGpu(OnHost):
+        def __dlpack_device__(self):
+            return 2, 0
+
+    class WithInterface:
+        __cuda_array_interface__ = property(lambda _: {"shape": (2,), "typestr": "<f4", "data": (256, False)})
+
+    assert nf.encode(OnHost(), "e2m1").tolist() == [2, 4]
+    for array, protocol in ((OnGpu(), "__dlpack__"), (WithInterface(), "__cuda_array_interface__")):
+        with pytest.raises(TypeError, match=f"x is a .* offers only {protocol}.* wrap it with"):
+            nf.quantize(array, "mxfp4")

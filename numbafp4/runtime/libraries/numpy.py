@@ -6,6 +6,12 @@ import numpy as np
 
 from numbafp4.runtime.libraries.base import Library
 
+_DLPACK_HOST = 1
+_WRAPPERS = {
+    "__cuda_array_interface__": "torch.as_tensor, cupy.asarray or numba.cuda.as_cuda_array",
+    "__dlpack__": "the from_dlpack of NumPy, PyTorch or CuPy",
+}
+
 
 class NumPy(Library):
     name = "NumPy"
@@ -16,9 +22,10 @@ class NumPy(Library):
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored: pass {name}.filled(...)")
         try:
-            return np.asarray(array)
+            view = np.asarray(array)
         except ValueError as error:
             raise ValueError(f"{name} is not an array: {error}") from None
+        return _exchanged(array, name, view) if view.dtype.kind == "O" and not view.ndim else view
 
     def identify(self, array: Any, values: list[Any]) -> tuple:
         if type(array) is not np.ndarray:
@@ -30,6 +37,19 @@ class NumPy(Library):
 
     def from_numpy(self, array: np.ndarray) -> np.ndarray:
         return array
+
+
+def _exchanged(array: Any, name: str, as_object: np.ndarray) -> np.ndarray:
+    """Return the memory of an object that offers only an exchange protocol, if that is on the host."""
+    if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_HOST:
+        return np.from_dlpack(array)
+    for protocol, wrapper in _WRAPPERS.items():
+        if hasattr(array, protocol):
+            raise TypeError(
+                f"{name} is a {type(array).__name__}, which offers only {protocol}, so no result "
+                f"could be made in its kind: wrap it with {wrapper}"
+            )
+    return as_object
 
 
 NUMPY = NumPy()
