@@ -97,8 +97,8 @@ class _Call(NamedTuple):
 
     def run_anywhere(self) -> Any:
         """Run host operands on a GPU if one has room, and otherwise on the CPU."""
-        if (gpu := usable_gpu()) is not None:
-            with contextlib.suppress(MemoryError):
+        with contextlib.suppress(MemoryError):
+            if (gpu := usable_gpu()) is not None:
                 return self._run_on(f"cuda:{gpu}")
         return self._run_on("cpu")
 

@@ -13,7 +13,6 @@ from numbafp4.arithmetic.floats import BFLOAT16
 from numbafp4.cli import info
 from numbafp4.cli.experts import experts_in, random_experts
 from numbafp4.cli.terminal import print_facts
-from numbafp4.compat import SIMULATED
 from numbafp4.runtime import devices
 from numbafp4.runtime.context import Operand, from_host, to_host
 from numbafp4.runtime.libraries import NUMPY
@@ -40,7 +39,7 @@ def demo(
 
     Float weights are quantised to MXFP4 first.
     """
-    device = device or ("cuda" if devices.gpu_count() and not SIMULATED else "cpu")
+    device = device or ("cpu" if devices.usable_gpu() is None else "cuda")
     ordinal = devices.parse_device(device)
     gpu = None if ordinal is None else info.gpu_at(ordinal)
     experts = random_experts() if file is None else experts_in(file)

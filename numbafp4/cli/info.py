@@ -35,7 +35,9 @@ def info() -> None:
         print_facts({"cuda": f"not available: {devices.why_no_gpu()}"})
     for ordinal in range(devices.gpu_count()):
         gpu = gpu_at(ordinal)
-        print_facts({f"cuda:{ordinal}": gpu_name(gpu), **_kernels_on(gpu)})
+        reason = devices.why_unusable(ordinal)
+        kernels = {"  not usable": reason} if reason else _kernels_on(gpu)
+        print_facts({f"cuda:{ordinal}": gpu_name(gpu), **kernels})
 
 
 def versions() -> str:
@@ -82,12 +84,12 @@ def _kernels_on(gpu: GPU) -> dict[str, str]:
         names = [name for name, element in ELEMENT_FORMATS.items() if has_instruction(element, architecture)]
         return f"hardware for {', '.join(names)}; software for the others" if names else "software"
 
-    general = "portable kernels"
-    streaming = f"streaming kernels; {general} for unusual shapes and blocks" if architecture else general
+    general = "generic kernels"
+    vectorized = f"vectorized kernels; {general} for unusual shapes and blocks" if architecture else general
     return {
         "  linear, grouped_gemm, moe": product_kernel(gpu),
         "    with compute_dtype=float32": product_kernel(gpu, FLOAT32),
-        "  encode, decode, quantize, dequantize": streaming,
+        "  encode, decode, quantize, dequantize": vectorized,
         "    encoding": formats_with(can_encode),
         "    decoding": formats_with(can_decode),
         "    stochastic_fast": formats_with(has_stochastic_convert),

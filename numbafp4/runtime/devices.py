@@ -96,7 +96,18 @@ def current_gpu() -> int:
 
 def usable_gpu() -> int | None:
     """Return the GPU that large products of host arrays go to, if there is one."""
-    return current_gpu() if gpu_count() and not compat.SIMULATED else None
+    if compat.SIMULATED or not gpu_count():
+        return None
+    return None if why_unusable(gpu := current_gpu()) else gpu
+
+
+def why_unusable(ordinal: int) -> str:
+    """Return the reason why a GPU that exists cannot run the kernels, or an empty string."""
+    if compat.SIMULATED:
+        return ""
+    from numbafp4.runtime import hardware
+
+    return hardware.why_unusable(hardware.open_gpu(ordinal)[0])
 
 
 def parse_device(device: Any, nearby: int | None = None) -> int | None:

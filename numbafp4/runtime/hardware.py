@@ -33,7 +33,14 @@ def _function(gpu: GPU, kernel: Kernel) -> driver.Function:
 
 
 @functools.cache
+def why_unusable(gpu: GPU) -> str:
+    return toolchain.find_toolchain().why_unfit(gpu.architecture, driver.version())
+
+
+@functools.cache
 def _load(gpu: GPU, kernel: Kernel) -> driver.Function:
+    if reason := why_unusable(gpu):
+        raise RuntimeError(f"cuda:{gpu.ordinal} cannot be used: {reason}")
     return driver.Function(toolchain.build(kernel, gpu.architecture), toolchain.ENTRY, kernel)
 
 

@@ -17,6 +17,7 @@ from numbafp4.runtime.kernel import TENSOR_MAP_BYTES, Kernel, TensorMap
 
 ENTRY = "numbafp4_kernel"
 INSTALL_HINT = "install numbafp4 with its cu12 or cu13 extra"
+_OTHER_EXTRA = "install numbafp4 with the other of its cu12 and cu13 extras"
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,27 @@ class Toolchain:
 
     @functools.cached_property
     def identity(self) -> str:
-        stamps = [
-            (str(tool), tool.stat().st_size, tool.stat().st_mtime_ns) for tool in (self.nvvm, self.ptxas)
-        ]
+        """Sizes tell releases apart. Paths and times would not survive a container image's build."""
+        stamps = [(tool.name, tool.stat().st_size) for tool in (self.nvvm, self.ptxas)]
         patcher = Path(importlib.util.find_spec("numbafp4_patch").origin).parent  # type: ignore
         return f"numba-cuda {compat.numba_cuda_version()} {stamps} {cache.fingerprint(patcher)}"
 
     @functools.cached_property
     def ptxas_version(self) -> str:
-        banner = subprocess.run([self.ptxas, "--version"], capture_output=True, text=True, check=True).stdout
-        found = re.search(r", V([\d.]+)", banner)
+        found = re.search(r", V([\d.]+)", self._ask("--version"))
         return found[1] if found else "unknown"
+
+    def why_unfit(self, architecture: str, driver_version: str) -> str:
+        """Return the reason why its kernels could not run on such a GPU, or an empty string."""
+        version = self.ptxas_version
+        if f"'{architecture}'" not in self._ask("--help"):
+            return f"CUDA {version} cannot compile for {architecture}: {_OTHER_EXTRA}"
+        if version != "unknown" and int(driver_version.split(".")[0]) < int(version.split(".")[0]):
+            return f"the driver runs CUDA {driver_version} but not {version}: update it, or {_OTHER_EXTRA}"
+        return ""
+
+    def _ask(self, option: str) -> str:
+        return subprocess.run([self.ptxas, option], capture_output=True, text=True, check=True).stdout
 
 
 @functools.cache

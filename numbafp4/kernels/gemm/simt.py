@@ -23,7 +23,7 @@ from numbafp4.runtime.queue import GPU, Queue
 
 cuda = import_cuda()
 
-DESCRIPTION = "the portable kernel"
+DESCRIPTION = "the SIMT kernel"
 
 _NO_GROUPS, _OFFSETS, _COUNTS = range(3)
 # An odd pitch keeps the threads of a warp on different banks.
