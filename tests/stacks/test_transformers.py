@@ -8,7 +8,15 @@ from typer.testing import CliRunner
 
 import numbafp4 as nf
 from numbafp4.cli import app
-from tests.stacks.tiny_models import decode_by_hand, output_of, safetensors, tiny_model, torch, transformers
+from tests.stacks.tiny_models import (
+    REAL_MODEL,
+    decode_by_hand,
+    output_of,
+    safetensors,
+    tiny_model,
+    torch,
+    transformers,
+)
 from tests.support import numbafp4
 
 matching = pytest.importorskip("compressed_tensors.utils.match")
@@ -23,6 +31,7 @@ SETTINGS = {
     "Qwen3_5ForCausalLM": _HYBRID,
     "Qwen3_5MoeForCausalLM": _HYBRID,
     "Qwen3NextForCausalLM": _HYBRID,
+    "BambaForCausalLM": {"attn_layer_indices": [1]},
     "DeepseekV3ForCausalLM": {"head_dim": 16},
     "JambaForCausalLM": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "Gemma4ForCausalLM": {
@@ -235,3 +244,13 @@ def test_conv1d_layers_are_refused(tmp_path):
 def test_the_check_prints_nothing(tmp_path):
     Trial(tmp_path, "LlamaForCausalLM")
     assert numbafp4("quantize", tmp_path / "in", tmp_path / "out")[::2] == (0, "")
+
+
+def test_a_real_model_by_its_id(tmp_path):
+    assert numbafp4("quantize", REAL_MODEL, tmp_path / "out")[0] == 0
+    status, output, _ = numbafp4("demo", tmp_path / "out", "--tokens", 8)
+    assert (status, "29.9 MB in nvfp4" in output) == (0, True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    tokens = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=2)
+    assert "Paris" in tokenizer.decode(tokens[0])

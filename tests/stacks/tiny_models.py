@@ -7,6 +7,8 @@ import pytest
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 # Each replaces the default of every setting that has one of these names.
 SIZES = {
     64: """hidden_size d_model n_embd embed_dim dim hidden_dim emb_dim embedding_size out_hidden_size
