@@ -35,7 +35,7 @@ class Packed(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """`[E, N, K]`, as packed parts or as a GPU's slabs, with a bias of `[E, N]` or `[N]` if there is one."""
+    """`[E, N, K]`, as packed parts or as a GPU prepared them, with any bias of `[E, N]` or `[N]`."""
 
     blocking: Blocking
     stored: Packed | DeviceArray

@@ -268,7 +268,10 @@ class PreparedWeights(_Immutable):
         return [self._buffer]
 
     def _assembled(self, views: list[View]) -> Packed | DeviceArray:
-        return views[0] if isinstance(views[0], DeviceArray) else Packed.inside(views[0], self._blocking)
+        if isinstance(views[0], DeviceArray):
+            return views[0]
+        packed = Packed.inside(views[0], self._blocking)
+        return packed if len(self.shape) == 3 else Packed(self._blocking, *[p[0, ...] for p in packed.parts])
 
     def _identify(self, values: list[Any]) -> Hashable:
         value, key = self._known

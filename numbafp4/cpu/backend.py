@@ -73,11 +73,7 @@ class CpuBackend:
     def multiply(
         self, x: Array | Packed, weights: Weights, groups: Array | None, compute_dtype: np.dtype, out: Array
     ) -> None:
-        rows = math.prod(out.shape[:-1])
-        offsets = np.array([0, rows]) if groups is None else groups
-        gemm.multiply_grouped(
-            x, weights.with_expert_axis(), offsets, out.reshape(rows, out.shape[-1]), compute_dtype
-        )
+        gemm.multiply_grouped(x, weights, groups, out, compute_dtype)
 
     def run_experts(
         self,

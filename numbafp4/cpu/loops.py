@@ -19,3 +19,11 @@ def specialised(function: Callable[..., Any]) -> Any:
     source = device(function)
     loop_for = functools.cache(lambda spec: compiled(specialise(source, spec), spec))
     return lambda spec, *arguments: loop_for(spec)(*arguments)
+
+
+def with_signature(function: Callable[..., Any], spec: Any, signature: Any) -> Any:
+    """Compile a `@device` loop now, for one signature. Its read-only arrays then take writable ones too."""
+    loop = compiled(specialise(function, spec), spec)
+    loop.compile(signature)
+    loop.disable_compile()
+    return loop

@@ -8,18 +8,20 @@ import numpy as np
 from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Float, bits_of, ceil_div, float_of, multiply
-from numbafp4.cpu.lanes import HAS_LOOK_UP, LANES, code_loader, lane_numbers, load, look_up, store
+from numbafp4.blocking import Blocking
+from numbafp4.cpu.lanes import HAS_LOOK_UP, LANES, broadcast, code_loader, lane_numbers, load, look_up, store
 from numbafp4.device.specialise import device
 from numbafp4.formats import BlockFormat
 
 # Blocks of these widths get loops of their own.
-UNROLLED_WIDTHS = (16, 32)
+_UNROLLED_WIDTHS = (16, 32)
 
 
 @dataclass(frozen=True)
 class RowDecoder:
     format: BlockFormat
     known_width: int  # the block's, or 0 if only the call knows it
+    is_whole: bool  # one float32 scale serves a whole row, and the caller applies it
 
     @device
     def decode(self, data: Any, row_start: int, column: int, scale: Float) -> Float:
@@ -36,21 +38,22 @@ class RowDecoder:
         return float_of(bits_of(look_up(table, codes)) ^ codes << 28)
 
     @device
-    def decode_row(self, weights: Any, channel: int, gain: Float, start: int, depth: int, row: Any) -> None:
+    def decode_row(self, weights: Any, gain: Float, start: int, depth: int, row: Any) -> None:
         """Write `gain` times a stretch of weights to `row`, with zeros after it up to a whole vector.
 
-        `weights` is `(data, scales, width, room)`, where `scales` has a row for each channel, and `room`
-        holds a float for each block of a stretch.
+        `weights` is `(data, its row, scales, their row, width, room)`, where `room` holds a float for each
+        block of a stretch.
         """
         element, known_width = self.format.element, self.known_width
         decode_scale = decoder(self.format.scale) if self.format.scale else float_of
-        (data, scales, width, room), (panel, at) = weights, row
+        (data, channel, scales, line, width, room), (panel, at) = weights, row
         width = known_width or width
         first, row_start = start // width, channel * data.shape[1]
         blocks, done = (start + depth - 1) // width + 1 - first, 0
         for block in range(0, blocks, LANES):
-            stored = load(scales, channel * scales.shape[1] + first + block, blocks - block)
-            store(room, block, LANES, multiply(decode_scale(stored), gain))
+            stored = load(scales, line * scales.shape[1] + first + block, blocks - block)
+            factors = broadcast(gain) if self.is_whole else multiply(decode_scale(stored), gain)
+            store(room, block, LANES, factors)
         if known_width:
             done = depth // known_width * known_width
             for block in range(depth // known_width):
@@ -69,3 +72,8 @@ class RowDecoder:
             panel[at + column] = multiply(value, room[(start + column) // width - first])
         for column in range(depth, ceil_div(depth, LANES) * LANES):
             panel[at + column] = 0
+
+
+def row_decoder(blocking: Blocking) -> RowDecoder:
+    width, is_whole = blocking.block_columns, blocking.format.scale is None and blocking.blocks_across == 1
+    return RowDecoder(blocking.format, width if width in _UNROLLED_WIDTHS and not is_whole else 0, is_whole)

@@ -63,6 +63,11 @@ def pieces(shape: tuple[int, ...]) -> Iterator[Piece]:
 
 def read_only(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     """Contiguous, aligned and read-only: the one array type that loops are compiled for."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and (dtype is None or dtype == array.dtype):
+        ready = array.view(stored_as(array.dtype))
+        ready.setflags(write=False)
+        return ready
     if array.ndim == 2 and abs(array.strides[0]) < abs(array.strides[1]) and min(array.shape) > 1:
         array = _gathered(array)
     with np.errstate(all="ignore"):

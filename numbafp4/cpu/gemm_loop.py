@@ -1,0 +1,181 @@
+"""The compiled loop of the CPU's product: some rows of one expert by some channels.
+
+It decodes a panel of weights that fits the cache, and sums micro-tiles of a few rows by four channels in
+registers, with vectors along K. Every output is summed in the same order, whatever the other rows are.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from numbafp4.arithmetic.floats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    from_bfloat16,
+    from_float16,
+    split_scale,
+    to_bfloat16,
+    to_float16,
+)
+from numbafp4.arithmetic.hadamard import Rotation
+from numbafp4.arithmetic.primitives import add, ceil_div, float_of, multiply
+from numbafp4.blocking import HADAMARD_SIZE
+from numbafp4.cpu.lanes import FLOATS, LANES, REGISTERS, broadcast, lane_sum, load, multiply_add, store
+from numbafp4.cpu.loops import compiled, with_signature
+from numbafp4.cpu.panels import RowDecoder
+from numbafp4.device.specialise import device, inline, registers, specialise, unrolled
+
+# The loop takes `x` and its result as bytes, with a number for their dtype, so that one serves them all.
+DTYPE_NUMBERS = {FLOAT32: 0, BFLOAT16: 1, FLOAT16: 2, FLOAT64: 3}
+
+_TILE_CHANNELS = 4
+TILE_ROWS = (REGISTERS - _TILE_CHANNELS) // _TILE_CHANNELS - (LANES == 16)
+# A micro-tile's rows stay in L1 while a panel streams past them from L2.
+_PANEL_DEPTH, PANEL_CHANNELS = 1024, 64
+# Not a multiple of 4 KiB, which would put every row in the same cache sets.
+_PANEL_PITCH = _PANEL_DEPTH + 16
+_ROTATION = Rotation(False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MicroTile:
+    rows: int
+
+    @device
+    def add(self, operands: tuple) -> None:
+        """Add to the totals. Weights come a vector at a time, so that all just fills the registers."""
+        x, row, start, depth, panel, at, totals, channel = operands
+        rows = self.rows
+        acc, tokens = registers(rows * _TILE_CHANNELS, FLOATS), registers(rows, FLOATS)
+        for i in unrolled(rows * _TILE_CHANNELS):
+            acc[i] = broadcast(np.float32(0))
+        for column in range(0, depth, LANES):
+            for i in unrolled(rows):
+                tokens[i] = load(x, (row + i) * x.shape[1] + start + column, LANES)
+            for j in unrolled(_TILE_CHANNELS):
+                weights = load(panel, at + j * _PANEL_PITCH + column, LANES)
+                for i in unrolled(rows):
+                    acc[j * rows + i] = multiply_add(tokens[i], weights, acc[j * rows + i])
+        for i in unrolled(rows * _TILE_CHANNELS):
+            totals[row + i % rows, channel + i // rows] += lane_sum(acc[i])
+
+
+_ONE_ROW, _TWO_ROWS, _THREE_ROWS, _WHOLE_TILE = map(_MicroTile, (1, 2, 3, TILE_ROWS))
+
+
+@compiled
+@specialise
+def _add_panel(x: Any, start: int, depth: int, panel: Any, totals: Any, first: int, count: int) -> None:
+    rows, row = x.shape[0], 0
+    while row < rows:
+        height = TILE_ROWS if rows - row >= TILE_ROWS else min(rows - row, 3)
+        for i in range(0, count, _TILE_CHANNELS):
+            operands = (x, row, start, depth, panel, i * _PANEL_PITCH, totals, first + i)
+            if height == TILE_ROWS:
+                _WHOLE_TILE.add(operands)
+            elif height == 3:
+                _THREE_ROWS.add(operands)
+            elif height == 2:
+                _TWO_ROWS.add(operands)
+            else:
+                _ONE_ROW.add(operands)
+        row += height
+
+
+@inline
+def _aligned_floats(count: int) -> Any:
+    """Loads that straddle cache lines would halve the speed."""
+    memory = np.empty(count + 16, np.float32)
+    skip = -np.int64(memory.ctypes.data) % 64 // 4
+    return memory[skip : skip + count]
+
+
+@compiled
+@specialise
+def _staged(x: Any, k: int, dtype: int, rotates: bool, rounds: bool) -> Any:
+    """Return the rows as float32, padded with zeros to whole vectors."""
+    rows, pitch = len(x), ceil_div(k, LANES) * LANES
+    staged, items = _aligned_floats(rows * pitch), x.reshape(-1)
+    floats, halves = items[: items.size // 4 * 4].view(np.float32), items.view(np.uint16)
+    for row in range(rows):
+        for column in range(0, k, LANES):
+            if dtype == 0:
+                values = load(floats, row * k + column, k - column)
+            else:
+                bits = load(halves, row * k + column, k - column)
+                values = from_bfloat16(bits) if dtype == 1 else from_float16(bits)
+            store(staged, row * pitch + column, LANES, values)
+    for start in range(0, staged.size if rotates else 0, HADAMARD_SIZE):
+        _ROTATION.in_place(staged, start)
+    for at in range(0, staged.size if rounds else 0, LANES):
+        store(staged, at, LANES, from_bfloat16(to_bfloat16(load(staged, at, LANES))))
+    return staged.reshape(rows, pitch)
+
+
+@compiled
+def _finish(totals: Any, rests: Any, bias: Any, out: Any, dtype: int, first: int) -> None:
+    """Scale the totals, add any bias, and store them from column `first` of `out`."""
+    for row in range(len(totals)):
+        for at in range(0, len(rests), LANES):
+            count = len(rests) - at
+            values = multiply(load(totals, row * totals.shape[1] + at, count), load(rests, at, count))
+            if len(bias):
+                values = add(values, load(bias, at, count))
+            if dtype == 0:
+                store(out[row].view(np.float32), first + at, count, values)
+            elif dtype == 3:
+                store(out[row].view(np.float64), first + at, count, values)
+            else:
+                bits = to_bfloat16(values) if dtype == 1 else to_float16(values)
+                store(out[row].view(np.uint16), first + at, count, bits)
+
+
+@device
+def _multiply(
+    decoder: RowDecoder, x: Any, data: Any, scale_bytes: Any, bias: Any, out: Any, outer: float, sizes: tuple
+) -> None:
+    """Fill the columns of `out` from `first` on, one for each row of `data`, under the scale `outer`."""
+    first, k, width, rows_per_scale, x_dtype, out_dtype, rotates, rounds = sizes
+    staged, channels = _staged(x, k, x_dtype, rotates != 0, rounds != 0), len(data)
+    scales = scale_bytes if decoder.format.scale else scale_bytes.view(np.int32)
+    # With few rows a weight is used too little to be worth keeping, so the panel shrinks to fit L1.
+    height = PANEL_CHANNELS if len(x) > TILE_ROWS else _TILE_CHANNELS
+    memory = _aligned_floats((height + 1) * _PANEL_PITCH + channels)
+    panel, room, rests = memory, memory[height * _PANEL_PITCH :], memory[(height + 1) * _PANEL_PITCH :]
+    totals = np.zeros((len(x), ceil_div(channels, _TILE_CHANNELS) * _TILE_CHANNELS), np.float32)
+    rests[:] = 1
+    for top in range(0, channels, height):
+        count = min(height, channels - top)
+        for start in range(0, k, _PANEL_DEPTH):
+            depth = min(_PANEL_DEPTH, k - start)
+            for i in range(ceil_div(count, _TILE_CHANNELS) * _TILE_CHANNELS):
+                channel = top + min(i, count - 1)
+                line = (first + channel) // rows_per_scale - first // rows_per_scale
+                power, rests[channel] = split_scale(float_of(scales[line, 0]) if decoder.is_whole else outer)
+                weights = (data, channel, scales, line, width, room)
+                decoder.decode_row(weights, power, start, depth, (panel, i * _PANEL_PITCH))
+            _add_panel(staged, start, depth, panel, totals, top, count)
+    _finish(totals, rests, bias, out, out_dtype, first)
+
+
+@functools.cache
+def loop_for(decoder: RowDecoder) -> Any:
+    """Return `_multiply` for one kind of weights. Its arrays must be contiguous."""
+    source, floats = (
+        types.Array(*kind, "C", readonly=True) for kind in ((types.uint8, 2), (types.float32, 1))
+    )
+    arguments = (
+        source,
+        source,
+        source,
+        floats,
+        types.uint8[:, ::1],
+        types.float32,
+        types.UniTuple(types.intp, 8),
+    )
+    return with_signature(_multiply, decoder, types.void(*arguments))
