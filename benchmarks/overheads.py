@@ -7,11 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 import numbafp4 as nf
+import numbafp4.torch as nft
 from benchmarks.gemm_cases import random_weights
 from benchmarks.report import print_row, write_json
 from benchmarks.routing import Layer
@@ -50,6 +52,38 @@ def host_microseconds() -> dict[str, float]:
     return figures
 
 
+def _host_time(call: Callable[[], object]) -> float:
+    bursts = []
+    for _ in range(21):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        bursts.append((time.perf_counter() - start) / 100)
+    return 1e6 * statistics.median(bursts[1:])
+
+
+@torch.no_grad()
+def beside_pytorch() -> dict[str, float]:
+    """Repeated calls on small tensors, each over the host time of PyTorch's nearest equivalent."""
+    x, plain = torch.randn(4, 512, device="cuda").bfloat16(), torch.nn.Linear(512, 512).cuda().bfloat16()
+    layer, q = nft.Linear.from_linear(plain, "mxfp4"), nf.quantize(x, "mxfp4")
+    experts = [nft.Weights(random_weights(Layer(8, n, 512, 2))) for n in (1024, 512)]
+    routing = torch.randint(8, (4, 2), device="cuda"), torch.rand(4, 2, device="cuda")
+    peers = {"nn.Linear": lambda: plain(x), "a cast": lambda: x.to(torch.float8_e4m3fn)}
+    ours = {
+        ("torch.Linear", "nn.Linear"): lambda: layer(x),
+        ("torch.moe", "nn.Linear"): lambda: nft.moe(x, *experts, *routing, activation="swiglu"),
+        ("quantize to mxfp4", "a cast"): lambda: nf.quantize(x, "mxfp4"),
+        ("quantize to nvfp4", "a cast"): lambda: nf.quantize(x, "nvfp4"),
+        ("dequantize", "a cast"): lambda: nf.dequantize(q, dtype=torch.bfloat16),
+    }
+    figures = {f"{name} (us)": _host_time(call) for name, call in peers.items()}
+    for (name, peer), call in ours.items():
+        figures[f"{name} / {peer}"] = _host_time(call) / _host_time(peers[peer])
+    return figures
+
+
 def first_calls() -> dict[str, float]:
     """From before the import to the result, in new processes. The widest tile is the slowest to compile."""
     with tempfile.TemporaryDirectory() as cache:
@@ -81,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("results/overheads.json"))
     options = parser.parse_args()
-    figures = {**host_microseconds(), **preparing(), **first_calls()}
+    figures = {**beside_pytorch(), **host_microseconds(), **preparing(), **first_calls()}
     for name, figure in figures.items():
         print_row(name, f"{figure:.3f}", widths=(48,))
     write_json(options.json, {"gpu": torch.cuda.get_device_name(), **figures})
