@@ -32,6 +32,7 @@ from numbafp4.device.intrinsics import allocate_registers, request_unrolling
 _PURE_BUILTINS = {"min": min, "max": max, "abs": abs, "len": len}
 _STATIC_NODES = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.Call)
 _STATIC_NODES += (ast.UnaryOp, ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp)  # type: ignore[assignment]
+_STATIC_NODES += (ast.JoinedStr, ast.FormattedValue)  # type: ignore[assignment]
 
 
 def device(method: Function) -> Function:
