@@ -11,6 +11,7 @@ from numbafp4.ops.modular import modmatmul
 from numbafp4.ops.moe import moe
 from numbafp4.ops.products import grouped_gemm, linear
 from numbafp4.ops.swizzle import swizzle_scales, unswizzle_scales
+from numbafp4.ops.warm_up import warm_up
 from numbafp4.ops.weights import prepare
 from numbafp4.quantized import PreparedWeights, QuantizedArray
 
@@ -40,4 +41,5 @@ __all__ = [
     "swizzle_scales",
     "unpack",
     "unswizzle_scales",
+    "warm_up",
 ]

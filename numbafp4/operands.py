@@ -48,6 +48,17 @@ class Weights(NamedTuple):
         return self._replace(stored=Packed(self.blocking, *[part[None,] for part in self.stored.parts]))
 
 
+class Workload(NamedTuple):
+    """Products with any number of rows, whose code is to be compiled before they run."""
+
+    layers: tuple[Blocking, ...]  # `[E, N, K]`: one for a product, and two for an expert layer
+    activation: str | None
+    x: np.dtype | Blocking
+    compute_dtype: np.dtype
+    out_dtype: np.dtype
+    is_prepared: bool
+
+
 def stacked_products(
     a: Any, b: Any, out: Any, stack: tuple[int, ...], shape: Shape
 ) -> tuple[Iterator[tuple], Shape]:

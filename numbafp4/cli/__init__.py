@@ -13,6 +13,7 @@ from numbafp4.cli.info import info
 from numbafp4.cli.quantize import quantize
 from numbafp4.cli.selftest import selftest
 from numbafp4.cli.terminal import printable
+from numbafp4.cli.warm_up import warm_up
 
 app = typer.Typer(
     help="FP8 and FP4 quantisation and matrix products.",
@@ -26,6 +27,7 @@ app.command()(checkpoints.inspect)
 app.command()(checkpoints.compare)
 app.command()(quantize)
 app.command()(selftest)
+app.command()(warm_up)
 app.add_typer(patch.app, name="patch")
 
 

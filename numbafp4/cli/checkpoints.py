@@ -13,8 +13,9 @@ from numbafp4.checkpoints.checkpoint import Row
 from numbafp4.checkpoints.hub import local_path
 from numbafp4.cli.folding import folded, without_indices
 from numbafp4.cli.options import Device, check_device
-from numbafp4.cli.terminal import AsJson, print_table, progress_bar, readable_size
+from numbafp4.cli.terminal import AsJson, print_table, readable_size
 from numbafp4.formats import BLOCK_FORMATS
+from numbafp4.progress import progress_bar
 
 CheckpointPath = Annotated[
     str, typer.Argument(help="A folder, a .safetensors file, an index, a .gguf file or a Hugging Face id.")

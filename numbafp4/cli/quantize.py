@@ -11,7 +11,8 @@ import typer
 from numbafp4.checkpoints.export import Export
 from numbafp4.checkpoints.hub import local_path
 from numbafp4.cli.options import Device, check_device
-from numbafp4.cli.terminal import AsJson, print_facts, printable, progress_bar, readable_size
+from numbafp4.cli.terminal import AsJson, print_facts, printable, readable_size
+from numbafp4.progress import progress_bar
 
 
 def quantize(

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -44,10 +43,3 @@ def print_table(rows: Sequence[Sequence[str]], left: int) -> None:
 
 def readable_size(nbytes: int) -> str:
     return decimal(nbytes).replace(" bytes", " B").replace(" byte", " B")
-
-
-def progress_bar(action: str) -> Progress:
-    """On the standard error, and only if that is a terminal."""
-    console = Console(stderr=True)
-    columns = (action, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

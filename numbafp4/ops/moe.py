@@ -72,8 +72,7 @@ def moe(
 def _plan_moe(*arguments: Any) -> Plan:
     x, gate_up, gate_up_bias, down, down_bias, expert_ids, expert_weights = arguments[:-4]
     activation, dtype, compute_dtype, device = arguments[-4:]
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
+    check_activation(activation)
     tokens, ids, shares = (
         numbers(x, "x"),
         numbers(expert_ids, "expert_ids"),
@@ -82,7 +81,7 @@ def _plan_moe(*arguments: Any) -> Plan:
     first = Projection(gate_up, "gate_up", gate_up_bias, "gate_up_bias")
     second = Projection(down, "down", down_bias, "down_bias")
     _check_shapes(tokens, first, second, ids, shares)
-    dtype, compute_dtype = product_dtypes(tokens, dtype, compute_dtype)
+    dtype, compute_dtype = product_dtypes(tokens.view.dtype, dtype, compute_dtype)
     up_blocking, down_blocking = first.blocking, second.blocking
 
     def work(backend: AnyBackend, *arrays: Any) -> None:
@@ -94,6 +93,12 @@ def _plan_moe(*arguments: Any) -> Plan:
 
     is_large = check_placement(tokens, [first, second], [ids, shares], ids.view.size, device)
     return Plan([((*tokens.view.shape[:-1], second.shape[1]), dtype)], work, worth_a_gpu=is_large)
+
+
+def check_activation(activation: Any) -> str:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
+    return activation
 
 
 def _check_shapes(x: Operand, first: Projection, second: Projection, ids: Operand, shares: Operand) -> None:

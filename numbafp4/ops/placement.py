@@ -16,9 +16,9 @@ GPU_MULTIPLIES = 1 << 26
 _RESULT_DTYPES = {BFLOAT16: BFLOAT16, FLOAT16: FLOAT16, FLOAT16.newbyteorder(): FLOAT16}
 
 
-def product_dtypes(x: Operand, dtype: Any, compute_dtype: Any) -> tuple[np.dtype, np.dtype]:
-    """Of the result, and of the arithmetic."""
-    dtype = _RESULT_DTYPES.get(x.view.dtype, FLOAT32) if dtype is None else float_dtype(dtype)
+def product_dtypes(x: np.dtype, dtype: Any, compute_dtype: Any) -> tuple[np.dtype, np.dtype]:
+    """Return the dtypes of the result and of the arithmetic, given that of `x`."""
+    dtype = _RESULT_DTYPES.get(x, FLOAT32) if dtype is None else float_dtype(dtype)
     return dtype, float_dtype(compute_dtype, "compute_dtype", (BFLOAT16, FLOAT32))
 
 

@@ -59,7 +59,7 @@ def _plan_linear(x: Any, w: Any, bias: Any, dtype: Any, compute_dtype: Any, devi
     if len(w.shape) != 2:
         raise ValueError(f"w has shape {w.shape}, but linear takes [N, K]; grouped_gemm takes [E, N, K]")
     (home, shape), blocking = _check_activations(x, layer, is_grouped=False), layer.blocking
-    dtype, compute_dtype = product_dtypes(home, dtype, compute_dtype)
+    dtype, compute_dtype = product_dtypes(home.view.dtype, dtype, compute_dtype)
 
     def work(backend: AnyBackend, x: Any, w: Any, bias: Any, out: View) -> None:
         backend.multiply(x, Weights(blocking, w, bias), None, compute_dtype, out)
@@ -107,7 +107,7 @@ def _plan_grouped_gemm(
         raise ValueError(f"w has shape {w.shape}, but grouped_gemm takes [E, N, K]; linear takes [N, K]")
     routing = check_groups(counts, offsets, w.shape[0])
     home, (rows, _) = _check_activations(x, layer, is_grouped=True)
-    (dtype, compute_dtype), blocking = product_dtypes(home, dtype, compute_dtype), layer.blocking
+    (dtype, compute_dtype), blocking = product_dtypes(home.view.dtype, dtype, compute_dtype), layer.blocking
 
     def work(backend: AnyBackend, x: Any, w: Any, bias: Any, counts: Any, offsets: Any, out: View) -> None:
         groups, name = (offsets, "offsets") if counts is None else (counts, "counts")

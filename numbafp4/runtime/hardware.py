@@ -16,6 +16,7 @@ from numbafp4.runtime.recording import Fill, Launch
 from numbafp4.runtime.views import DeviceArray
 
 _loading = threading.Lock()
+_functions: dict[tuple[GPU, Kernel], driver.Function] = {}
 
 
 @functools.cache
@@ -27,21 +28,20 @@ def open_gpu(ordinal: int) -> tuple[GPU, driver.Context]:
 
 
 @functools.cache
-def _function(gpu: GPU, kernel: Kernel) -> driver.Function:
-    with _loading:  # threads that need a kernel at the same moment compile it once
-        return _load(gpu, kernel)
-
-
-@functools.cache
 def why_unusable(gpu: GPU) -> str:
     return toolchain.find_toolchain().why_unfit(gpu.architecture, driver.version())
 
 
-@functools.cache
-def _load(gpu: GPU, kernel: Kernel) -> driver.Function:
+def _function(gpu: GPU, kernel: Kernel, cubin: bytes | None = None) -> driver.Function:
+    if (function := _functions.get((gpu, kernel))) is not None:
+        return function
     if reason := why_unusable(gpu):
         raise RuntimeError(f"cuda:{gpu.ordinal} cannot be used: {reason}")
-    return driver.Function(toolchain.build(kernel, gpu.architecture), toolchain.ENTRY, kernel)
+    with _loading:  # threads that need a kernel at the same moment compile it once
+        if (gpu, kernel) not in _functions:
+            cubin = cubin or toolchain.build(kernel, gpu.architecture)
+            _functions[gpu, kernel] = driver.Function(cubin, toolchain.ENTRY, kernel)
+    return _functions[gpu, kernel]
 
 
 def _prebuilt(gpu: GPU, step: Launch | Fill) -> driver.Step:
@@ -68,6 +68,9 @@ class HardwareQueue(Queue):
     def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
         if blocks:
             _prebuilt(self.gpu, Launch(kernel, blocks, params))(self.stream, [])
+
+    def load(self, kernel: Kernel, cubin: bytes | None) -> None:
+        _function(self.gpu, kernel, cubin)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[Queue]:

@@ -14,6 +14,7 @@ time. `params` is a NamedTuple of what changes between calls, and its annotation
 import dataclasses
 import functools
 import operator
+import pkgutil
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -73,6 +74,11 @@ class Kernel:
     def launch_config(self) -> LaunchConfig:
         return self.spec.launch_config
 
+    def __reduce__(self) -> tuple:
+        """Pickle the function by its name, where Numba would pickle its code."""
+        function = self.function.py_func
+        return _named_kernel, (f"{function.__module__}:{function.__name__}", self.spec)
+
     @functools.cached_property
     def name(self) -> str:
         """The key in the disk cache."""
@@ -105,6 +111,10 @@ class Kernel:
     def for_python(self, params: tuple, convert: Callable[[Any, Any], Any]) -> tuple[Callable, list[Any]]:
         """Return the plain function and its arguments, each as `convert(parameter, argument)` makes it."""
         return self.function.py_func, [self.spec, _converted(self._params, params, convert)]
+
+
+def _named_kernel(name: str, spec: Any) -> Kernel:
+    return Kernel(pkgutil.resolve_name(name), spec)
 
 
 def flattened(record: tuple) -> tuple[Any, ...]:

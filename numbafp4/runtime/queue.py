@@ -69,6 +69,10 @@ class Queue(ABC):
     def _download(self, target: int, source: int, size: int) -> None:
         """It returns once the target has been written."""
 
+    def load(self, kernel: Kernel, cubin: bytes | None) -> None:
+        """Get a kernel ready for its first launch, from `cubin` if that is given."""
+        return
+
     def aside(self) -> contextlib.AbstractContextManager["Queue"]:
         """A queue on the same GPU that may copy and wait, even while this one is being captured."""
         return contextlib.nullcontext(self)

@@ -70,15 +70,20 @@ def find_toolchain() -> Toolchain:
 
 
 def build(kernel: Kernel, architecture: str) -> bytes:
-    """The kernel's cubin, from the disk cache if it is there."""
-    if not kernel.is_ours:
-        return finished(compile_kernel(kernel, architecture), architecture)
-    key = f"{kernel.name} {architecture} {find_toolchain().identity}"
-    cubin = cache.load(key)
-    if cubin is None:
+    """Return the kernel's cubin, from the cache if it is there."""
+    if (cubin := built(kernel, architecture)) is None:
         cubin = finished(compile_kernel(kernel, architecture), architecture)
-        cache.save(key, cubin)
+        if kernel.is_ours:
+            cache.save(_key(kernel, architecture), cubin)
     return cubin
+
+
+def built(kernel: Kernel, architecture: str) -> bytes | None:
+    return cache.load(_key(kernel, architecture)) if kernel.is_ours else None
+
+
+def _key(kernel: Kernel, architecture: str) -> str:
+    return f"{kernel.name} {architecture} {find_toolchain().identity}"
 
 
 def finished(ptx: str, architecture: str) -> bytes:

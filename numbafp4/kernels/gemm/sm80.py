@@ -29,7 +29,7 @@ from numbafp4.kernels.gemm.plan import Parts, Plan
 from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Role, Work, own_channels
 from numbafp4.kernels.gemm.scaling import ONES, Promotion, channel_scales, promote, token_scale
 from numbafp4.kernels.gemm.scheduler import GroupedScheduler
-from numbafp4.kernels.gemm.sm80_tiles import M_STEP, Sm80Tile, choose_tile, fitted
+from numbafp4.kernels.gemm.sm80_tiles import M_STEP, Sm80Tile, candidates, choose_tile, fitted
 from numbafp4.kernels.grid import ceil_udiv
 from numbafp4.runtime.kernel import Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
@@ -189,6 +189,10 @@ class Sm80Gemm:
     tile: Sm80Tile
     parts: Parts
     uses_pdl: bool
+
+    def alternatives(self, architecture: str) -> list["Sm80Gemm"]:
+        """Return the specs that other sizes of the same product can be given."""
+        return [Sm80Gemm(tile, self.parts, self.uses_pdl) for tile in candidates(self.parts, architecture)]
 
     @property
     def launch_config(self) -> LaunchConfig:

@@ -38,6 +38,7 @@ from numbafp4.kernels.gemm.sm90_mainloop import Mainloop, PrefetchingMainloop, P
 from numbafp4.kernels.gemm.sm90_tiles import (
     PRODUCER_REGISTERS,
     Sm90Tile,
+    candidates,
     choose_tile,
     fitted,
     registers_needed,
@@ -190,6 +191,10 @@ class Sm90Gemm:
             self.pipeline.release(slot, role.thread)
             remaining, slot = i32(remaining - self.tile.k_tiles), self.pipeline.advance(slot)
         return slot
+
+    def alternatives(self, architecture: str) -> list["Sm90Gemm"]:
+        """Return the specs that other sizes of the same product can be given."""
+        return [Sm90Gemm(tile, self.parts) for tile in candidates(self.parts)]
 
     @property
     def launch_config(self) -> LaunchConfig:

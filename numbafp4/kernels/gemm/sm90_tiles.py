@@ -123,6 +123,11 @@ def fitted(tile: Sm90Tile, parts: Any) -> Sm90Tile | None:
     return tile if tile.stages > 1 and registers_needed(tile, parts) <= tile.consumer_registers else None
 
 
+def candidates(parts: Any) -> list[Sm90Tile]:
+    tiles = TILES + PROMOTING_TILES if parts.promotion else TILES
+    return list(filter(None, (fitted(tile, parts) for tile in tiles)))
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_tile(parts: Any, rows: int, experts: int, n_blocks: int, k_tiles: int, blocks: int) -> Sm90Tile:
     """Return the tile with the least mean time under an even router and an uneven one."""
@@ -136,8 +141,7 @@ def choose_tile(parts: Any, rows: int, experts: int, n_blocks: int, k_tiles: int
             (each**4 + memory**4) ** 0.25 for each in compute
         )  # they overlap, imperfectly
 
-    tiles = TILES + PROMOTING_TILES if parts.promotion else TILES
-    return min(filter(None, (fitted(tile, parts) for tile in tiles)), key=cycles)
+    return min(candidates(parts), key=cycles)
 
 
 def _compute_cycles(
