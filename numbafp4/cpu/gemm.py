@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -105,7 +105,7 @@ def multiply_grouped(
     if offsets is None and len(out) <= multiplier.most_rows and packed.data.ndim == 2:
         multiplier.run(values, packed[1:], bias, out, 0)
         return
-    _, data, scales, global_scale = weights.with_expert_axis().stored
+    _, data, scales, global_scale = cast(Packed, weights.with_expert_axis().stored)
     biases, height = None if bias is None else np.broadcast_to(bias, (experts, n)), multiplier.rows_per_scale
 
     def run(task: _Task) -> None:

@@ -12,6 +12,7 @@ from numbafp4.operands import Packed, Weights, Workload
 from numbafp4.runtime.kernel import INT32, INT64, Kernel
 from numbafp4.runtime.queue import GPU
 from numbafp4.runtime.recording import RecordingQueue
+from numbafp4.runtime.views import DeviceArray
 
 _TOP_K = 2
 
@@ -20,8 +21,9 @@ def kernels_for(gpu: GPU, workload: Workload) -> set[Kernel]:
     """Besides their tiles, the kernels depend only on whether the rows are few or many."""
     queue, many = RecordingQueue(gpu), max(1 << 14, 32 * workload.layers[0].shape[0])
     record = _record_layer if workload.activation else _record_product
-    for rows, integers in itertools.product((1, many), (INT32, INT64)):
-        record(GpuBackend(queue), workload, rows, integers)
+    for rows in (1, many):
+        for integers in (INT32, INT64):
+            record(GpuBackend(queue), workload, rows, integers)
     kernels = set(queue.kernels)
     tiled = [kernel for kernel in kernels if hasattr(kernel.spec, "alternatives")]
     return kernels | {
@@ -32,6 +34,7 @@ def kernels_for(gpu: GPU, workload: Workload) -> set[Kernel]:
 def _record_product(backend: GpuBackend, workload: Workload, rows: int, integers: np.dtype) -> None:
     (layer,), kind, array = workload.layers, workload.x, backend.temporary
     experts, n, k = layer.shape
+    inputs: list[DeviceArray | Packed]
     if isinstance(kind, Blocking):
         inputs = [_packed(backend, dataclasses.replace(kind, shape=(rows, k)))]
     else:
