@@ -1,5 +1,7 @@
 """Modular products through the tensor cores' main loop: on instruction models, and every tile on a GPU."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -92,7 +94,8 @@ def test_auto_takes_the_method_that_an_h100_ran_fastest():
     assert fastest_method(schemes.Shape(8, 8, 8), 2**61 - 1) == "simt"
 
 
-@pytest.mark.parametrize("tile", [tile for tile in GPU_TILES if "simt" not in tile.id])
+# Four rings of byte-wide weights do not fit in shared memory.
+@pytest.mark.parametrize("tile", [tile for tile in GPU_TILES if not re.match("simt|sm80-2x16x4", tile.id)])
 @pytest.mark.parametrize(("method", "p"), [("base256", 65521), ("crt", 2013265921)])
 def test_every_tile(rng, tile, method, p):
     for m, n, k in [(17, 70, 2000), (411, 130, 100), (90, 3, 129)]:

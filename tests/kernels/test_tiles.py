@@ -34,7 +34,8 @@ TILES = [
     ],
     *[pytest.param(tile, marks=pytest.mark.gpu, id=f"simt-{tile.rows}") for tile in simt.TILES],
 ]
-TOO_LARGE_TO_PROMOTE = (*sm90_tiles.TILES[-2:], *sm80_tiles.TILES)
+TOO_LARGE_TO_PROMOTE = (*sm90_tiles.TILES[-2:], sm90_tiles.TILES[5], *sm80_tiles.TILES)
+TOO_LARGE_TO_DECODE_AND_PROMOTE = sm90_tiles.PROMOTING_TILES
 
 
 def multiply(tile, x, q, counts, bias=None, dtype=np.float32):
@@ -101,6 +102,8 @@ def test_odd_n_in_float16(tile):
 def test_other_decoders_and_scales(tile, weights, activations):
     if activations and tile in TOO_LARGE_TO_PROMOTE:
         pytest.skip("promoted sums do not fit this tile")
+    if activations and weights == ("mxfp4",) and tile in TOO_LARGE_TO_DECODE_AND_PROMOTE:
+        pytest.skip("promoted sums leave this tile no registers to decode in")
     rng = np.random.default_rng(4)
     for counts, n, k in [
         ([*range(0, 200, 13), 500], 200, 321),

@@ -171,11 +171,7 @@ def test_ten_thousand_calls_leak_nothing_and_compile_little(fast_device, rng):
         import_cuda().current_context().deallocations.clear()
         with devices.open_queue(0) as queue:
             queue.synchronize()
-            return (
-                resident_megabytes(),
-                queue._context.bytes_in_use(),
-                hardware._function.cache_info().currsize,
-            )
+            return resident_megabytes(), queue._context.bytes_in_use(), len(hardware._functions)
 
     make_calls(2000)
     before = measure()

@@ -194,7 +194,7 @@ def test_aligned_bfloat16_takes_one_launch_and_no_copy(rng, monkeypatch):
     for name in ("launch", "synchronize", "temporary", "_upload", "_download", "fill"):
         monkeypatch.setattr(HardwareQueue, name, None)
     nf.grouped_gemm(x, w, offsets=offsets, bias=x[0, :1].expand(70).contiguous())
-    assert [name[:11] for name in launches] == ["hopper gemm"]
+    assert [name.split()[0] for name in launches] == ["sm90_gemm"]
 
 
 @gpu
