@@ -1,5 +1,6 @@
-"""The two things that the specialiser needs from LLVM itself. Both work on the CPU and the GPU."""
+"""What the specialiser needs from LLVM itself. All of it works on the CPU and the GPU."""
 
+import operator
 from typing import Any
 
 from llvmlite import ir
@@ -24,6 +25,32 @@ def request_unrolling(_: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(), generate
+
+
+@intrinsic
+def item_at(typing: Any, items: Any, index: Any) -> Any:
+    """Return `items[index]`, by way of the stack if they are a tuple.
+
+    Numba would switch on the index, and LLVM can then fail to unroll the loop that counts it.
+    """
+    if not isinstance(items, types.UniTuple):
+        signature = typing.resolve_function_type(operator.getitem, (items, index), {})
+        return signature and (signature, _plain_item)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        with builder.goto_entry_block():
+            copy = builder.alloca(arguments[0].type)
+        builder.store(arguments[0], copy)
+        item = builder.load(builder.gep(copy, [ir.IntType(32)(0), arguments[1]], inbounds=True))
+        if context.enable_nrt:
+            context.nrt.incref(builder, items.dtype, item)
+        return item
+
+    return items.dtype(items, index), generate
+
+
+def _plain_item(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return context.get_function(operator.getitem, signature)(builder, arguments)
 
 
 @intrinsic(prefer_literal=True)

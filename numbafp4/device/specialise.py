@@ -27,7 +27,7 @@ import numpy as np
 from numba.extending import overload
 
 from numbafp4.compat import Function
-from numbafp4.device.intrinsics import allocate_registers, request_unrolling
+from numbafp4.device.intrinsics import allocate_registers, item_at, request_unrolling
 
 _PURE_BUILTINS = {"min": min, "max": max, "abs": abs, "len": len}
 _STATIC_NODES = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.Call)
@@ -118,6 +118,7 @@ def _runs_on_device(value: Any) -> bool:
 class _Folder(ast.NodeTransformer):
     def __init__(self, definition: ast.FunctionDef, scope: dict[str, Any], fixed: dict[str, Any]) -> None:
         self.scope, self.fixed = scope, fixed
+        self.counters: list[str] = []  # of the unrolled loops around the node in hand
         names = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
         self.assignments = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
         self.assignments.update(2 * [node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)])
@@ -236,10 +237,19 @@ class _Folder(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> ast.For:
         is_unrolled = self.is_unrolled(node.iter)
+        self.counters.append(ast.unparse(node.target) if is_unrolled else "")
         self.generic_visit(node)
+        self.counters.pop()
         if is_unrolled and isinstance(node.iter, ast.Call):
             node.iter.func = ast.Name("range", ast.Load())
             node.body.append(ast.Expr(ast.Call(self.quoted(request_unrolling), [], [])))
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        is_counted = any(getattr(part, "id", None) in self.counters for part in ast.walk(node.slice))
+        if is_counted and isinstance(node.ctx, ast.Load) and not isinstance(node.slice, ast.Slice):
+            return ast.copy_location(ast.Call(self.quoted(item_at), [node.value, node.slice], []), node)
         return node
 
     def is_unrolled(self, node: ast.expr) -> bool:

@@ -148,3 +148,10 @@ def test_every_recipe(name, recipe, architecture):
         assembled(dequantize_kernel(BFLOAT16, format, False, architecture), architecture)
         assembled(Kernel(quantize.choose_scales, quantize.ChooseScales(BFLOAT16, own.recipe)), architecture)
         assembled(Kernel(dequantize.dequantize_values, dequantize.Dequantize(format, BFLOAT16)), architecture)
+
+
+def test_loops_that_index_tuples_are_unrolled_whole():
+    """A loop that is left rolled chooses each item by a chain of branches, at half the speed."""
+    ptx = toolchain.compile_kernel(dequantize_kernel(BFLOAT16, NVFP4, True, "sm_90a"), "sm_90a")
+    assert ptx.count("st.global.v2") == 16
+    assert ptx.count("bra") < 20
