@@ -1,6 +1,7 @@
 """Repeating a plan on new arrays, for calls that copy nothing between the host and a GPU."""
 
 import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -117,7 +118,7 @@ class _Replay:
                 scratch = queue.temporary((self._scratch_bytes,), _BYTES)
                 self._launch(handle, [*values, *map(library.address, results), *seeds, scratch.pointer])
         else:
-            results = [make() for make in self._makers]
+            results = list(map(operator.call, self._makers))
             values += map(library.address, results)
             if plan.takes_seed:
                 values.append(signed_seed(seed, None))

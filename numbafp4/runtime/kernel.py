@@ -119,11 +119,13 @@ def _named_kernel(name: str, spec: Any) -> Kernel:
 
 def flattened(record: tuple) -> tuple[Any, ...]:
     """Return the values of nested records, in order."""
-    return tuple(leaf for field in record for leaf in (flattened(field) if _is_nested(field) else (field,)))
-
-
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, tuple) and type(value) is not TensorMap
+    leaves: list[Any] = []
+    for field in record:
+        if isinstance(field, tuple) and type(field) is not TensorMap:
+            leaves += flattened(field)
+        else:
+            leaves.append(field)
+    return tuple(leaves)
 
 
 def _records_in(value: Any) -> Iterator[Any]:

@@ -113,7 +113,8 @@ class RecordingQueue(Queue):
             raise TypeError("the call has too many launches to keep")
         if blocks:
             for argument in flattened(params):
-                _check_symbolic(getattr(argument, "array", argument))
+                if type(argument) is not int:
+                    _check_symbolic(getattr(argument, "array", argument))
             self.steps.append(Launch(kernel, blocks, params))
 
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:

@@ -67,6 +67,8 @@ class PyTorch(Library):
     def allocator(self, shape: tuple[int, ...], dtype: np.dtype, device: int) -> Callable[[], Any]:
         shape, kind = tuple(map(int, shape)), _torch_dtype(dtype)
         strides = contiguous_strides(tuple(max(size, 1) for size in shape), 1)
+        if _empty_here and torch.cuda.device_count() == 1:
+            return functools.partial(_empty_here, shape, strides, kind)
 
         def empty() -> Any:
             if _empty_here and _current_device() == device:
