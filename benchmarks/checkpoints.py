@@ -58,7 +58,7 @@ def sparse_checkpoint(path: Path) -> None:
 
 @torch.no_grad()
 def perplexity(folder: Path) -> float:
-    """On the start of the Python language reference, as this Python ships it. Sums are float32."""
+    """Measure it on the start of the language reference that this Python ships. Sums are float32."""
     text = "\n".join(topics[name] for name in sorted(topics))[: 8 * WINDOW * WINDOWS]
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

@@ -36,7 +36,10 @@ def milliseconds(ours: Call, theirs: Call, repeats: int, rest: float = 0) -> lis
 
 
 def extra_megabytes(call: Call) -> float:
-    """The peak of what a call allocates, less its result. NumPy and Numba both report to tracemalloc."""
+    """Return the peak of what a call allocates, less its result.
+
+    NumPy and Numba both report to tracemalloc.
+    """
     tracemalloc.start()
     result = call()
     peak = tracemalloc.get_traced_memory()[1]

@@ -33,7 +33,7 @@ def random_weights(layer: Layer, format: str = "mxfp4") -> nf.QuantizedArray:
 
 
 def decoded(q: nf.QuantizedArray) -> torch.Tensor:
-    """One matrix in float32, decoded by PyTorch alone."""
+    """Return one matrix in float32, decoded by PyTorch alone."""
     if q.format.name == "fp8":
         values, scales = q.data.view(_E4M3).float(), q.scales
     else:
@@ -55,7 +55,7 @@ def copies_needed(layer: Layer, busy_experts: int, bits: float = 4.25) -> int:
 
 
 def check(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
-    """Every element, to a few roundings of bfloat16. Humming errs by more in some cases."""
+    """Check every element, to a few roundings of bfloat16. Humming errs by more in some cases."""
     tolerance = 2**-4 if name == "Humming" else 2**-6
     error = (result.reshape(expected.shape) - expected).abs_()
     if not (error <= tolerance * (expected.abs() + expected.std())).all():

@@ -82,7 +82,7 @@ def triton_kernels(q: nf.QuantizedArray, row_counts: list[int]) -> Binder:
 
 
 def torch_grouped_mm(q: nf.QuantizedArray, row_counts: list[int]) -> Binder:
-    """On weights decoded to bfloat16 beforehand."""
+    """Multiply by weights that were decoded to bfloat16 beforehand."""
     w = torch.empty(q.shape, dtype=torch.bfloat16, device="cuda")
     for expert in range(len(w)):
         w[expert] = decoded(q[expert])

@@ -14,7 +14,7 @@ _REST_SECONDS = 0.1
 
 
 def microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """The median time of a call, over replays of a CUDA graph that goes round `calls`.
+    """Return the median time of a call, over replays of a CUDA graph that goes round `calls`.
 
     Each call should read its own copy of the data, so that none finds it in L2.
     """

@@ -42,7 +42,7 @@ def measure_copies() -> dict[str, float]:
 
 
 def measure_products() -> Iterator[dict[str, Any]]:
-    """With the weights on the host too, in milliseconds."""
+    """Time products whose weights are on the host too, in milliseconds."""
     rng = np.random.default_rng(0)
     print_row("N = K", "rows", "CPU", "GPU")
     for size, rows in itertools.product((512, 2048, 8192), (1, 4, 16, 64, 256, 1024)):

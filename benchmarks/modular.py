@@ -36,7 +36,7 @@ def check(a: np.ndarray, b: np.ndarray, c: np.ndarray, modulus: int) -> None:
 
 
 def milliseconds(call: Callable[[], object], times: int = 3) -> float:
-    """The best, on the host's clock."""
+    """Return the best, on the host's clock."""
     elapsed = []
     for _ in range(times):
         start = time.perf_counter()

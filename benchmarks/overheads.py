@@ -85,7 +85,7 @@ def beside_pytorch() -> dict[str, float]:
 
 
 def first_calls() -> dict[str, float]:
-    """From before the import to the result, in new processes. The widest tile is the slowest to compile."""
+    """Time new processes from before the import to the result. The widest tile compiles slowest."""
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-c", _FIRST_CALL]
         environment = os.environ | {"NUMBAFP4_CACHE_DIR": cache}

@@ -115,7 +115,7 @@ def check_block(block: Any, format: BlockFormat) -> Block:
 
 
 def check_axis(axis: Any, ndim: int) -> int:
-    """The axis, counted from the front."""
+    """Return the axis, counted from the front."""
     axis = check_integer(axis, "axis")
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis is {axis}, but an array of {ndim} dimensions has axes {-ndim} to {ndim - 1}")
@@ -138,10 +138,10 @@ def check_flag(value: Any, name: str) -> bool:
 
 
 def axis_last(axis: int, ndim: int) -> tuple[int, ...]:
-    """The transposition that moves `axis` last."""
+    """Return the transposition that moves `axis` last."""
     return (*range(axis), *range(axis + 1, ndim), axis)
 
 
 def axis_restored(axis: int, ndim: int) -> tuple[int, ...]:
-    """The transposition that undoes `axis_last`."""
+    """Return the transposition that undoes `axis_last`."""
     return (*range(axis), ndim - 1, *range(axis, ndim - 1))

@@ -108,7 +108,7 @@ def array_fields(pointer: int, shape: tuple[int, ...], strides: tuple[int, ...],
 
 
 def simulated_memory(array: Any) -> np.ndarray:
-    """The host memory behind one of the simulator's device arrays."""
+    """Return the host memory behind one of the simulator's device arrays."""
     return array._ary
 
 
@@ -119,7 +119,7 @@ class Store(Protocol):
 
 
 def cached_njit(function: Callable[..., Any], name: str, store: Store) -> Any:
-    """`@njit(nogil=True)` with machine code kept in `store`, under a `name` that tells closures apart.
+    """Return `@njit(nogil=True)` with machine code kept in `store`, under a `name` that tells closures apart.
 
     Numba's own `cache=True` misses edits to helpers in other files.
     """

@@ -28,7 +28,7 @@ __all__ = ["PatchedKernel", "encoder", "kernel", "multiplier"]
 
 
 def encoder(format: Any) -> Callable[[tuple], Any]:
-    """`word = encode((a, b, c, d))`: the hardware's convert of four float32, to nearest and saturating.
+    """Make `word = encode((a, b, c, d))`, the hardware's convert of four float32, to nearest, saturating.
 
     The int32 has their codes lowest first, 4 bits apart for 4-bit formats and 8 for the others.
     """
@@ -39,7 +39,7 @@ def encoder(format: Any) -> Callable[[tuple], Any]:
 
 
 def multiplier(a: Any, b: Any, *, scale: Any = None, block: int | None = None) -> Callable[..., tuple]:
-    """`sums = multiply(sums, a, b)`, or with a `scale` `multiply(sums, a, b, a_scales, b_scales)`.
+    """Make `sums = multiply(sums, a, b)`, or with a `scale` `multiply(sums, a, b, a_scales, b_scales)`.
 
     It is one warp-wide `mma.sync` for 16 x 8 sums. `sums` is a tuple of four float32, `a` of four int32 and
     `b` of two, and each word of scales an int32. docs/blackwell.md has their layout.
@@ -110,7 +110,7 @@ class _UserKernel(Kernel):
 
 
 class PatchedKernel:
-    """What `kernel` makes. `patched[blocks, threads](*arguments)` launches it, with a stream third if wanted.
+    """`kernel` makes this. `patched[blocks, threads](*arguments)` launches it; a stream may come third.
 
     Arguments are arrays and real numbers. GPU arrays are used in place; host arrays go there and back.
     """
@@ -126,7 +126,7 @@ class PatchedKernel:
         return functools.partial(self._launch, _size(grid[0], "blocks", 2**31 - 1), *(*grid[1:], None)[:2])
 
     def cubin(self, *arguments: Any, threads: int, architecture: str) -> bytes:
-        """The patched code for arguments like these. It needs no GPU."""
+        """Return the patched code for arguments like these. It needs no GPU."""
         if architecture not in ARCHITECTURES:
             raise ValueError(f"architecture must be one of {', '.join(ARCHITECTURES)}, not {architecture!r}")
         return toolchain.build(self._kernel(_checked(arguments), threads), architecture)
@@ -155,7 +155,10 @@ class PatchedKernel:
 
 
 def kernel(function: Callable[..., None]) -> PatchedKernel:
-    """A decorator in place of `@cuda.jit`, whose linker would undo the patches. Grids have one dimension."""
+    """Use this decorator in place of `@cuda.jit`, whose linker would undo the patches.
+
+    Grids have one dimension.
+    """
     return PatchedKernel(function)
 
 
@@ -166,7 +169,7 @@ def _size(value: Any, name: str, most: int) -> int:
 
 
 def _checked(arguments: tuple[Any, ...]) -> list[Any]:
-    """Arrays as operands, and numbers as NumPy scalars."""
+    """Return arrays as operands, and numbers as NumPy scalars."""
     checked: list[Any] = []
     for index, argument in enumerate(arguments):
         if isinstance(argument, np.float32 | np.int32):

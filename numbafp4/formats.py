@@ -181,7 +181,7 @@ def block_format(name: Any) -> BlockFormat:
 
 
 def packing_group(element: ElementFormat) -> tuple[int, int]:
-    """The fewest codes that fill whole bytes, and those bytes."""
+    """Return the fewest codes that fill whole bytes, and those bytes."""
     bits = math.lcm(element.bits, 8)
     return bits // element.bits, bits // 8
 

@@ -132,7 +132,7 @@ class QuantizedArray(_Immutable):
         return sum(part.view.nbytes for part in self._operands("q"))
 
     def codes(self) -> Any:
-        """One uint8 code per value, with the block axis last. GPU arrays pass through the host."""
+        """Return one uint8 code per value, with the block axis last. GPU arrays pass through the host."""
         data, element = Operand(self.data, "data"), self.format.element
         per_group, size = packing_group(element)
         packed = to_host(data)
@@ -148,7 +148,10 @@ class QuantizedArray(_Immutable):
         )
 
     def to(self, device: Any) -> "QuantizedArray":
-        """The same array on `"cpu"`, `"cuda"` or `"cuda:N"`. NumPy parts become Numba device arrays."""
+        """Return the same array on `"cpu"`, `"cuda"` or `"cuda:N"`.
+
+        NumPy parts become Numba device arrays.
+        """
         parts = self._operands("q")
         target = parse_device(device, nearby=parts[0].device)
         if target == parts[0].device:
@@ -162,7 +165,7 @@ class QuantizedArray(_Immutable):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: int | slice) -> "QuantizedArray":
-        """An integer or a slice on the first axis. It decodes to `dequantize(q)[key]`."""
+        """Take an integer or a slice on the first axis. It decodes to `dequantize(q)[key]`."""
         if self.ndim < 2 or self.axis != self.ndim - 1:
             raise ValueError(
                 f"indexing needs two axes or more and the block axis last, "
@@ -306,7 +309,7 @@ def _is_numba(part: Operand) -> bool:
 
 
 def _as_bytes(part: Operand, element: ElementFormat | None) -> Operand:
-    """A part as uint8, which it may come as or as its format's own dtype; or float32 with no `element`."""
+    """Return a part as uint8, from that or its format's own dtype. With no `element` it is float32."""
     dtype = part.view.dtype
     expected = np.dtype(np.float32 if element is None else np.uint8)
     if dtype.newbyteorder("=") == expected:
@@ -337,7 +340,7 @@ def _kept(part: Operand) -> Any:
 def _stored_shape(
     element: ElementFormat, data_shape: tuple[int, ...], shape: Any, axis: int
 ) -> tuple[int, ...]:
-    """The values' shape with the block axis last."""
+    """Return the values' shape with the block axis last."""
     if shape is None:
         codes, size = packing_group(element)
         if data_shape[-1] % size:
@@ -378,7 +381,7 @@ def _global_scale(value: Any, blocking: Blocking, data: Operand) -> Any:
 
 
 def _sliced_block(blocking: Blocking, picked: int | range) -> tuple[Block, Any]:
-    """The block of some rows of a matrix, and the rows of its scales that they need."""
+    """Return the block of some rows of a matrix, and the rows of its scales that they need."""
     block, height = blocking.block, blocking.rows_per_scale
     if not isinstance(block, tuple) and block != "tensor":
         return block, picked

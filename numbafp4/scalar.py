@@ -38,7 +38,7 @@ if compat.numba_cuda_version():
 
 
 def encoder(format: Any, *, rounding: str = "nearest", saturate: bool = True) -> Callable[..., Any]:
-    """`encode(x)`, which gives the uint8 code of a float or an integer, rounding it once.
+    """Make `encode(x)`, which gives the uint8 code of a float or an integer, rounding it once.
 
     The options, and what happens to NaN, infinity and -0, are as for `numbafp4.encode`. With stochastic
     rounding the function is `encode(x, random)`, and reads the low 16 bits of `random` (8 for
@@ -49,12 +49,12 @@ def encoder(format: Any, *, rounding: str = "nearest", saturate: bool = True) ->
 
 
 def decoder(format: Any) -> Callable[[Any], Any]:
-    """`decode(code)`, which gives the exact float32 value. Bits above the format's are ignored."""
+    """Make `decode(code)`, which gives the exact float32 value. Bits above the format's are ignored."""
     return _decoder(element_format(format))
 
 
 def random_bits(rounding: str) -> Callable[[Any, Any], Any]:
-    """`draw(seed, position)`: the bits that the library's generator gives the value at `position`.
+    """Make `draw(seed, position)`, which gives the library's random bits for the value at `position`.
 
     So `encode(x[i], draw(seed, i))` is `numbafp4.encode(x, ..., seed=seed)[i]`.
     """

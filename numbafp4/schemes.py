@@ -71,7 +71,7 @@ def _crt_reach(count: int, modulus: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def scheme_for(modulus: int, alphabet: Alphabet, k: int) -> Scheme:
-    """With the fewest digits. Residues serve sums of `k` terms, or the most that an int32 holds."""
+    """Choose the fewest digits. Residues serve sums of `k` terms, or the most that an int32 holds."""
     terms = min(k, EXACT_UP_TO[np.dtype(np.int32)] // CRT.largest**2)
 
     def is_enough(count: int) -> bool:

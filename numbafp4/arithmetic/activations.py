@@ -15,13 +15,13 @@ _ONE, _LIMIT, _MINUS_LIMIT, _SHARPNESS = (np.float32(value) for value in (1, 7, 
 
 
 def pairing(name: str, width: int) -> tuple[int, int]:
-    """Among `2 * width` outputs: the step from one gate to the next, and from a gate to its `up`."""
+    """Return, among `2 * width` outputs: the step from one gate to the next, and from a gate to its `up`."""
     return (2, 1) if name == GPT_OSS else (1, width)
 
 
 @functools.cache
 def activation(name: str, sigmoid: Callable[[Float], Float]) -> Callable[[Float, Float], Float]:
-    """`activate(gate, up)`, with each target's own `sigmoid`. NaN passes through the clamps."""
+    """Make `activate(gate, up)`, with each target's own `sigmoid`. NaN passes through the clamps."""
 
     @inline
     def gpt_oss(gate: Float, up: Float) -> Float:

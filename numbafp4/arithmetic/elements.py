@@ -34,7 +34,7 @@ _TWO_TO_MINUS_127 = 0x00400000
 
 @functools.cache
 def decoder(element: ElementFormat) -> Decoder:
-    """`decode(code)`: the exact float32 value."""
+    """Make `decode(code)`, which gives the exact float32 value."""
     if not element.signed:
         return _decode_exponent
     mantissa_bits, sign_shift, max_code = element.mantissa_bits, 32 - element.bits, element.max_code
@@ -65,7 +65,10 @@ def _decode_exponent(code: Int) -> Float:
 
 @functools.cache
 def encoder(element: ElementFormat, rounding: str = "nearest", saturate: bool = True) -> Encoder:
-    """`encode(x, random)`: the code of a float32. Only the stochastic modes read `random`."""
+    """Make `encode(x, random)`, which gives the code of a float32.
+
+    Only the stochastic modes read `random`.
+    """
     if not element.signed:
         return _exponent_encoder(saturate)
     round_magnitude = magnitude_rounder(element, rounding)
@@ -91,7 +94,7 @@ def encoder(element: ElementFormat, rounding: str = "nearest", saturate: bool = 
 
 @functools.cache
 def magnitude_rounder(element: ElementFormat, rounding: str) -> Callable[[Int, Int], Int]:
-    """`round(bits, random)`: the code of a finite magnitude, given as float32 bits and not clamped."""
+    """Make `round(bits, random)`, which encodes a finite magnitude's float32 bits and does not clamp."""
     mantissa_bits = element.mantissa_bits
     lowest_exponent = 128 - element.bias  # in float32's bias; subnormals have this one's step
     fraction_bits = RANDOM_BITS[rounding]

@@ -59,13 +59,16 @@ def _unfused(name: str) -> Callable[[Function], Function]:
 
 @_compiled(lambda x: np.int32(x))
 def i32(x: Int) -> Int:
-    """The low 32 bits, signed."""
+    """Return the low 32 bits, signed."""
     return np.asarray(x).astype(np.int32).astype(np.int64)[()]
 
 
 @_compiled(lambda x: np.uint64(x))
 def u64(x: Int) -> Int:
-    """The low 64 bits. Only unsigned words may wrap, and one that meets a signed word makes a float."""
+    """Return the low 64 bits.
+
+    Only unsigned words may wrap, and one that meets a signed word makes a float.
+    """
     return np.asarray(x).astype(np.uint64)[()]
 
 
@@ -91,7 +94,7 @@ def to_float(x: Int) -> Float:
 
 @_compiled(lambda x: np.int32(np.float32(x)))
 def truncate(x: Float) -> Int:
-    """The integer part of a float that fits 32 bits."""
+    """Return the integer part of a float that fits 32 bits."""
     return np.asarray(x, np.float32).astype(np.int64)[()]
 
 
@@ -102,7 +105,7 @@ def select(condition: Bool, a: Any, b: Any) -> Any:
 
 @_compiled(lambda a, b: min(np.int32(a), np.int32(b)))
 def minimum(a: Int, b: Int) -> Int:
-    """Of two integers. Magnitudes are compared by their bits, which also orders NaN last."""
+    """Return the lesser integer. Magnitudes are compared by their bits, which also orders NaN last."""
     return np.minimum(a, b)
 
 
@@ -123,7 +126,7 @@ def _split_product(a: Int, b: Int) -> tuple[Int, Int]:
 
 @_compiled(_split_product)
 def multiply_wide(a: Int, b: Int) -> tuple[Int, Int]:
-    """The low and the high word of the product of two words, read as unsigned."""
+    """Return the low and the high word of the product of two words, read as unsigned."""
     wide = [np.asarray(word).astype(np.uint32).astype(np.uint64) for word in (a, b)]
     return i32(wide[0] * wide[1]), i32(wide[0] * wide[1] >> np.uint64(32))
 

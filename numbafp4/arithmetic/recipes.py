@@ -40,7 +40,7 @@ _decode_e4m3, _nearest_e4m3, _truncated_e4m3 = decoder(E4M3), encoder(E4M3), enc
 
 
 class Matrix(NamedTuple):
-    """What the blocks of a matrix share. Rules use `working`, which is the global scale or its inverse."""
+    """The blocks of a matrix share these. Rules use `working`, which is the global scale or its inverse."""
 
     amax: Float
     working: Float

@@ -19,7 +19,7 @@ _IMMUTABLE = (type(None), int, float, str, type, np.dtype, np.integer, np.bool_,
 
 
 class _Identifiers(dict[type, Identifier]):
-    """For each type, the function that does what `Library.identify` does for an array."""
+    """Maps each type to the function that does what `Library.identify` does for an array."""
 
     def __missing__(self, kind: type) -> Identifier:
         is_ours = issubclass(kind, QuantizedArray | PreparedWeights)
@@ -31,7 +31,7 @@ IDENTIFIERS = _Identifiers()
 
 
 def is_immutable(option: Any) -> bool:
-    """Whether an option can be part of a key. A tensor that stands for an integer cannot."""
+    """Say whether an option can be part of a key. A tensor that stands for an integer cannot."""
     kind = type(option)
     if kind is tuple:
         return all(map(is_immutable, option))

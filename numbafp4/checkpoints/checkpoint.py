@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 class Checkpoint(Mapping[str, Value]):
-    """What `open_checkpoint` returns: a mapping that reads a tensor only when its values are used."""
+    """`open_checkpoint` returns this mapping, which reads a tensor only when its values are used."""
 
     def __init__(self, path: Path, entries: dict[str, Entry]) -> None:
         self._path, self._entries = path, entries

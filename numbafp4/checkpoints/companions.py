@@ -18,7 +18,7 @@ _LOADED = re.compile(r".*\.(safetensors|json|jinja|model|tiktoken|py)|(vocab|mer
 def sort_files(
     folder: Path, inputs: Collection[Path], tensors: Set[str], out: Path
 ) -> tuple[list[Path], dict[str, str]]:
-    """The files to copy, and the others with the reason. All are relative to `folder`."""
+    """Return the files to copy, and the others with the reason. All are relative to `folder`."""
     verdicts = {
         path.relative_to(folder): reason
         or (path.parent == folder and _reason_to_leave_weights(path, tensors))

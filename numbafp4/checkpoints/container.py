@@ -48,7 +48,7 @@ class Tensor(NamedTuple):
     nbytes: int
 
     def bytes(self) -> np.ndarray:
-        """With a byte to an item, or for F4 to a pair of them, if the shape allows; otherwise flat."""
+        """Return a byte for each item, or for each pair of F4, if the shape allows, and otherwise flat."""
         flat = np.frombuffer(self.memory, np.uint8, self.nbytes, self.start)
         if self.dtype == "F4" and self.shape and self.shape[-1] % 2 == 0:
             return flat.reshape(*self.shape[:-1], self.shape[-1] // 2)

@@ -17,7 +17,7 @@ _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 def settings(
     selection: Selection, format: BlockFormat, style: str, skeleton: Skeleton | None
 ) -> dict[str, Any]:
-    """The `quantization_config`."""
+    """Return the `quantization_config`."""
     kept = {name: selection.sources[name] for name in selection.kept}
     matrices, stacks = [name for name, source in kept.items() if source.is_matrix], stacks_in(kept).values()
     # A head that is tied to the embedding has no tensor.

@@ -24,7 +24,7 @@ from numbafp4.ops.blocks import quantize
 
 
 class Style(NamedTuple):
-    """How compressed-tensors stores a format."""
+    """Says how compressed-tensors stores a format."""
 
     name: str
     recipe: str
@@ -149,7 +149,7 @@ class Export:
         return None
 
     def _slots_of(self, weight: Source) -> dict[str, Slot]:
-        """The codes, the scales, and any global scale."""
+        """Return the codes, the scales, and any global scale."""
         (*rows, columns), style = weight.shape, self.style
         scales = (*rows, columns // self.block)
         if self.selection.has_whole_stacks:
@@ -187,7 +187,7 @@ class Export:
         return left_out
 
     def _in_order(self) -> Iterator[tuple[Source, np.float32 | None]]:
-        """Each with the largest magnitude in its group, if it is to be quantised."""
+        """Yield each with the largest magnitude in its group, if it is to be quantised."""
         for group in self._groups:
             weights = [self.sources[name] for name in group if name not in self.kept]
             amax = max(map(_largest_magnitude, weights), default=None)

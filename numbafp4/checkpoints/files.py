@@ -50,7 +50,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def whole_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file to write, which takes its place only if the block ends well."""
+    """Give a file to write, which takes its place only if the block ends well."""
     path = path.resolve()
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise ValueError(f"the output {path} must be a regular file in a folder that exists")
@@ -66,7 +66,7 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def whole_folder(path: Path, replaces: bool) -> Iterator[Path]:
-    """A folder to fill, likewise. What an old one holds stays in it, unless it is written anew."""
+    """Give a folder to fill, likewise. What an old one holds stays in it, unless it is written anew."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".numbafp4-", dir=path.parent) as staging:
         draft, old = Path(staging, "draft"), Path(staging, "old")

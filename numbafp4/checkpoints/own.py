@@ -58,7 +58,7 @@ def save_checkpoint(path: str | os.PathLike[str], tensors: Mapping[str, Any]) ->
 
 
 def describe(q: QuantizedArray) -> dict[str, Any]:
-    """The constructor's arguments other than the parts, for JSON."""
+    """Return the constructor's arguments other than the parts, for JSON."""
     return {
         "format": q.format.name,
         "shape": q.shape,

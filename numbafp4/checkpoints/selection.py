@@ -26,7 +26,7 @@ def module_of(name: str) -> str:
 
 
 def model_types(config: dict[str, Any]) -> set[str]:
-    """The model's own, and those of its parts."""
+    """Return the model's own, and those of its parts."""
     parts = [config, *(part for part in config.values() if isinstance(part, dict))]
     return {str(part.get("model_type")) for part in parts}
 
@@ -69,7 +69,7 @@ class Selection:
         self.chosen = [name for name in self.sources if name not in self.kept]
 
     def spellings(self, name: str) -> list[str]:
-        """A tensor's module as the file names it, and as transformers does."""
+        """Return a tensor's module as the file names it, and as transformers does."""
         place = self._skeleton.places.get(name) if self._skeleton else None
         return [module_of(name), *([module_of(place.name)] if place and not place.converter else [])]
 
@@ -135,7 +135,7 @@ class Selection:
         return reason or ("GPT-OSS's layout quantises only experts" if self.has_whole_stacks else None)
 
     def _reason(self, source: Source) -> str | None:
-        """What keeps a matrix, or a stack of them, in floats whichever program loads it."""
+        """Say what keeps a matrix, or a stack of them, in floats whichever program loads it."""
         modules = list(self._names(source))
         if any(_matches(module, pattern) for pattern in self._ignore for module in modules):
             return "ignored"

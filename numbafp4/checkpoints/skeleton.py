@@ -81,7 +81,7 @@ class Skeleton:
             self.linears = {name: module for name, module in modules if isinstance(module, torch.nn.Linear)}
 
     def _parsed(self, changes: dict[str, Any]) -> Any:
-        """From a file, since transformers decodes and mends some settings only as it reads one."""
+        """Read it from a file, since transformers decodes and mends some settings only as it reads one."""
         from transformers import AutoConfig
 
         with tempfile.TemporaryDirectory() as folder:
@@ -117,11 +117,11 @@ class Skeleton:
         return self.places[name].name in self._state
 
     def merges(self, name: str) -> bool:
-        """Whether this is one expert's matrix, which the loader stacks with the others'."""
+        """Say whether this is one expert's matrix, which the loader stacks with the others'."""
         return bool(self.places[name].converter and EXPERT.fullmatch(name) and self.holds(name))
 
     def reason_to_keep(self, name: str) -> str | None:
-        """None for a matrix that the loader can take quantised."""
+        """Return None for a matrix that the loader can take quantised."""
         place = self.places[name]
         if not self.holds(name):
             return "not in transformers' model"

@@ -45,13 +45,13 @@ class Stack(NamedTuple):
     has_bias: bool
 
     def whole(self) -> Source:
-        """As [experts, outputs, inputs]."""
+        """Return it as [experts, outputs, inputs]."""
         order = (0, 2, 1) if self.is_transposed else (0, 1, 2)
         shape = tuple(self.source.shape[axis] for axis in order)
         return self.source._replace(shape=shape, read=lambda: self.source.read().transpose(order))
 
     def split(self) -> list[Source]:
-        """As the weights of Linear layers. The gate's outputs come first."""
+        """Return it as the weights of Linear layers. The gate's outputs come first."""
         whole = self.whole()
         experts, rows, columns = whole.shape[0], whole.shape[1] // len(self.projections), whole.shape[2]
 

@@ -47,7 +47,7 @@ def _options(
 
 
 def _stop(number: int, _: object) -> None:
-    """As an exception, so that unfinished output is removed. A closing terminal signals twice."""
+    """Raise, so that unfinished output is removed. A closing terminal signals twice."""
     signal.signal(number, signal.SIG_IGN)
     sys.exit(128 + number)
 

@@ -87,7 +87,7 @@ def _checked(channels: int) -> slice:
 
 
 def _quantized(matrices: Any) -> tuple[nf.QuantizedArray, list[np.ndarray]]:
-    """Also the checked channels as they were."""
+    """Return the weights, and the checked channels as they were."""
     pairs = []
     for matrix in matrices:
         checked, is_quantized = matrix[_checked(len(matrix))], isinstance(matrix, nf.QuantizedArray)
@@ -102,7 +102,7 @@ def _quantized(matrices: Any) -> tuple[nf.QuantizedArray, list[np.ndarray]]:
 def _timed_product(
     x: np.ndarray, w: nf.PreparedWeights, counts: np.ndarray, gpu: int | None
 ) -> tuple[np.ndarray, float]:
-    """The result, and the seconds that a call takes with everything resident."""
+    """Return the result, and the seconds that a call takes with everything resident."""
     tokens, rows = (from_host(array, gpu, NUMPY) for array in (x, counts))
     out = nf.grouped_gemm(tokens, w, counts=rows)
 

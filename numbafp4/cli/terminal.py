@@ -13,7 +13,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def printable(text: str) -> str:
-    """One line, with control characters spelled out."""
+    """Return one line, with control characters spelled out."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 

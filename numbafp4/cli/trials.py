@@ -81,7 +81,7 @@ def _equals(expected: np.ndarray) -> Callable[[Any], bool]:
 
 
 def _quantized(values: np.ndarray, name: str, block: Any = None) -> nf.QuantizedArray:
-    """By the reference, so that a trial depends on one path alone."""
+    """Quantise by the reference, so that a trial depends on one path alone."""
     q = reference.quantize(values, name, block=block)
     return nf.QuantizedArray(name, q.data, q.scales, q.global_scale, shape=q.shape, block=block)
 

@@ -13,7 +13,7 @@ from numbafp4.device.specialise import device, inline
 
 
 class Place(NamedTuple):
-    """Where a piece lies among the blocks."""
+    """Says where a piece lies among the blocks."""
 
     first_row: int
     rows: int  # of a matrix

@@ -116,7 +116,7 @@ def _extreme(comparison: str) -> Callable[..., Any]:
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c` on vectors, fused where the processor can."""
+    """Return `a * b + c` on vectors, fused where the processor can."""
     raise NotImplementedError("vectors exist only in compiled code")
 
 
@@ -155,7 +155,7 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> A
 
 
 def _access(builder: Any, count: Any, whole: Callable[[], None], item: Callable[[Any], None]) -> None:
-    """One access if `count` fills a vector; otherwise an access for each of its items."""
+    """Make one access if `count` fills a vector, and otherwise one for each of its items."""
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (full, partial):
         with full:
             whole()
@@ -165,7 +165,7 @@ def _access(builder: Any, count: Any, whole: Callable[[], None], item: Callable[
 
 @intrinsic
 def load(_: Any, array: Any, index: Any, count: Any) -> Any:
-    """Up to `count` items of a contiguous array from a flat `index`, then zeros. Integers become 32-bit."""
+    """Load up to `count` contiguous items from a flat `index`, then zeros. Integers become 32-bit."""
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         source = _address(context, builder, array, *values[:2])
@@ -189,7 +189,7 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, count: Any, lanes: Any) -> Any:
-    """The first `count` lanes, narrowed or widened to the array's items."""
+    """Store the first `count` lanes, narrowed or widened to the array's items."""
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         target = _address(context, builder, array, *values[:2])
@@ -215,7 +215,7 @@ def _shuffled_bytes(builder: Any, value: Any, order: list[int]) -> Any:
 
 @functools.cache
 def code_loader(bits: int) -> Any:
-    """`load(array, index)`: a whole vector of packed codes, from the byte at `index`."""
+    """Make `load(array, index)`, which gives a whole vector of packed codes, from the byte at `index`."""
     size, starts = bits * LANES // 8, [lane * bits for lane in range(LANES)]
     # Each lane takes the word that its code starts in, or for 6 bits the bytes from its first on.
     firsts = [start // 8 if bits == 6 else start // 32 * 4 for start in starts]
@@ -235,7 +235,10 @@ def code_loader(bits: int) -> Any:
 
 @functools.cache
 def word_loader(size: int) -> Any:
-    """`load(array, index)`: `size` bytes into the low end of each lane. The others are arbitrary."""
+    """Make `load(array, index)`, which gives `size` bytes into the low end of each lane.
+
+    The others are arbitrary.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         source = _address(context, builder, signature.args[0], *values)
@@ -248,7 +251,7 @@ def word_loader(size: int) -> Any:
 
 @functools.cache
 def word_storer(size: int) -> Any:
-    """`store(array, index, words)`: the low `size` bytes of each lane, with no gaps."""
+    """Make `store(array, index, words)`, which stores the low `size` bytes of each lane, with no gaps."""
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         order = [4 * lane + byte for lane in range(LANES) for byte in range(size)]

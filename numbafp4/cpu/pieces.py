@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     columns: int
 
     def of(self, array: np.ndarray) -> np.ndarray:
-        """Its items as a matrix, which is a copy only where the strides force one."""
+        """Return its items as a matrix, which is a copy only where the strides force one."""
         return array[self.key].reshape(self.rows, self.columns)
 
     def put(self, array: np.ndarray, values: np.ndarray) -> None:
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
 
 
 def pieces(shape: tuple[int, ...]) -> Iterator[Piece]:
-    """In C order; none for an empty array."""
+    """Yield them in C order. An empty array has none."""
     if not math.prod(shape):
         return
     axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= PIECE_ITEMS)
@@ -78,7 +78,7 @@ def read_only(array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
 
 
 def _gathered(transposed: np.ndarray) -> np.ndarray:
-    """A copy in C order. NumPy's would miss the cache at every item."""
+    """Return a copy in C order. NumPy's would miss the cache at every item."""
     compact, bits = np.empty(transposed.shape, transposed.dtype), f"u{transposed.itemsize}"
     _transpose(transposed.T.view(bits), compact.view(bits))
     return compact

@@ -98,7 +98,7 @@ def _plan_quantize(
 def dequantize(
     q: QuantizedArray, *, dtype: Any = np.float32, out: Any = None, device: Any = None, stream: Any = None
 ) -> Any:
-    """The values of a QuantizedArray, in `q.shape`, where its parts are and as the same kind of array.
+    """Return the values of a QuantizedArray, in `q.shape`, where its parts are and as the same kind of array.
 
     Finite codes under a finite scale give finite float32 values: overflow saturates. Another `dtype`
     (bfloat16, float16 or float64) is a plain cast of those. `out`, `device` and `stream` are as for `encode`.

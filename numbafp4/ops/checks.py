@@ -23,7 +23,7 @@ def type_name(argument: Any) -> str:
 
 
 def numbers(array: Any, name: str) -> Operand:
-    """An array of floats of 16 to 64 bits, integers or booleans."""
+    """Check for an array of floats of 16 to 64 bits, integers or booleans."""
     if isinstance(array, QuantizedArray):
         raise TypeError(f"{name} must be an array of numbers, not a QuantizedArray: dequantize it first")
     operand = operand_of(array, name)
@@ -37,7 +37,7 @@ def numbers(array: Any, name: str) -> Operand:
 
 
 def float_dtype(dtype: Any, name: str = "dtype", allowed: tuple[np.dtype, ...] = FLOAT_DTYPES) -> np.dtype:
-    """A float dtype, spelled as NumPy, ml_dtypes, PyTorch or JAX spell it."""
+    """Return a float dtype, spelled as NumPy, ml_dtypes, PyTorch or JAX spell it."""
     found = _dtype_or_none(dtype)
     if found is None or found not in allowed:
         raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {dtype!r}")
@@ -53,7 +53,7 @@ def check_modulus(modulus: Any) -> int:
 
 
 def integers(array: Any, name: str, modulus: int) -> Operand:
-    """An array of integers or booleans. Python integers that no dtype holds are reduced here."""
+    """Check for an array of integers or booleans. Python integers that no dtype holds are reduced here."""
     operand = Operand(array, name)
     view = operand.view
     if view.dtype.kind == "O" or (view.dtype.kind == "f" and isinstance(array, list | tuple)):

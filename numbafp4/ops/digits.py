@@ -16,7 +16,7 @@ _LARGEST_SUM = 1 << 46
 
 
 class DigitScheme:
-    """How a `method` of `modmatmul` splits residues of a `modulus` into digits. It works on the host.
+    """Splits residues of a `modulus` into digits, as a `method` of `modmatmul` does, on the host.
 
     Args:
         modulus: From 2 to 2**64 - 1.
@@ -42,17 +42,17 @@ class DigitScheme:
 
     @property
     def digits(self) -> int:
-        """How many each entry has."""
+        """Each entry has this many."""
         return self._scheme.digits
 
     @property
     def base(self) -> int | None:
-        """None for `"crt"`."""
+        """This is None for `"crt"`."""
         return self._scheme.alphabet.base or None
 
     @property
     def moduli(self) -> tuple[int, ...] | None:
-        """Of which `"crt"`'s digits are residues; None for the others."""
+        """The digits of `"crt"` are residues by these. Other methods have None."""
         return MODULI[: self.digits] if self._scheme.is_crt else None
 
     @property
@@ -62,7 +62,7 @@ class DigitScheme:
 
     @property
     def products(self) -> int:
-        """Of digit matrices, in one modular product."""
+        """One modular product takes this many products of digit matrices."""
         return self._scheme.products
 
     def max_k(self, accumulator: Any) -> int:
@@ -75,13 +75,13 @@ class DigitScheme:
         return self._scheme.most_k(np.dtype(accumulator))
 
     def split(self, x: Any) -> np.ndarray:
-        """`[digits, *x.shape]`, lowest first: uint8 for `"base256"`, and otherwise int8."""
+        """Return `[digits, *x.shape]`, lowest first: uint8 for `"base256"`, and otherwise int8."""
         values = to_host(integers(x, "x", self.modulus))
         dtype = np.dtype(np.int8 if self._scheme.alphabet.is_signed else np.uint8)
         return cpu.split(values.reshape(1, -1), self._scheme, 1, dtype).reshape(self.digits, *values.shape)
 
     def join(self, sums: Any) -> np.ndarray:
-        """The residues that digits, or sums of their products, stand for. Floats must be whole numbers.
+        """Return the residues that digits, or sums of their products, stand for. Floats must be whole.
 
         With a base, `sums[i]` counts `base**i` times, and there may be any number of them. With `"crt"`
         there is one for each of `moduli`.

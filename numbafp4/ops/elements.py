@@ -32,7 +32,7 @@ def encode(
     device: Any = None,
     stream: Any = None,
 ) -> Any:
-    """One uint8 code for each value, in `x`'s shape. The exact input is rounded once, float64 too.
+    """Return one uint8 code for each value, in `x`'s shape. The exact input is rounded once, float64 too.
 
     The sign of zero is kept. NaN becomes 0x7F in the signed 8-bit formats, and the largest positive
     value in formats that have no NaN. In e8m0, ties round up, zero becomes 0x00, and NaN and negative
@@ -80,7 +80,7 @@ def decode(
     device: Any = None,
     stream: Any = None,
 ) -> Any:
-    """The value of each code: exact in float32, and a plain cast of that in another `dtype`.
+    """Return the value of each code: exact in float32, and a plain cast of that in another `dtype`.
 
     Args:
         codes: Integer codes, one to an item; or an array of an ml_dtypes or PyTorch narrow float type,
@@ -140,7 +140,7 @@ def _plan_pack(codes: Any, format: Any) -> Plan:
 def unpack(
     data: Any, format: Any, length: int, *, out: Any = None, device: Any = None, stream: Any = None
 ) -> Any:
-    """The inverse of `pack`, for rows of `length` codes."""
+    """Undo `pack`, for rows of `length` codes."""
     return run(_plan_unpack, {"data": data}, (format, length), out, device, stream)
 
 

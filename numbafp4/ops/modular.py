@@ -27,7 +27,7 @@ def modmatmul(
     device: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`a @ b mod modulus`, exactly, whatever the entries and the length of the sums.
+    """Return `a @ b mod modulus`, exactly, whatever the entries and the length of the sums.
 
     Args:
         a: Integers of any dtype and sign, or Python integers of any size. Shapes are as for `numpy.matmul`,
@@ -71,7 +71,7 @@ def _plan_modmatmul(a: Any, b: Any, modulus: int, method: Any, dtype: Any, devic
 
 
 def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], Shape, tuple[int, ...]]:
-    """Of the stack, of one product, and of the result."""
+    """Return the shapes of the stack, of one product, and of the result."""
     shapes = f"a has shape {a} and b has shape {b}"
     if not a or not b:
         raise ValueError(f"{shapes}, but neither may be a scalar")

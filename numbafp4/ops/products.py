@@ -30,7 +30,7 @@ def linear(
     device: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`x @ w.T + bias`, with `x` first rounded to bfloat16, which costs a relative error of about 2e-3.
+    """Return `x @ w.T + bias`, with `x` first rounded to bfloat16, at a relative error of about 2e-3.
 
     Weights are never rounded, and sums are float32. Infinity and NaN propagate.
 
@@ -81,7 +81,7 @@ def grouped_gemm(
     device: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`x[rows of e] @ w[e].T + bias[e]` for each expert, with `x` first rounded to bfloat16.
+    """Return `x[rows of e] @ w[e].T + bias[e]` for each expert, with `x` first rounded to bfloat16.
 
     That rounding costs a relative error of about 2e-3. The other arguments are those of `linear`.
 

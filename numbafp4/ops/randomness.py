@@ -43,7 +43,7 @@ def check_rounding(
 
 
 def check_element_rounding(element: ElementFormat, mode: Any, saturate: Any) -> bool:
-    """Returns `saturate`."""
+    """Check both options, and return `saturate`."""
     _check_mode(mode)
     if not element.signed and mode != "nearest":
         raise ValueError(f"{element.name} takes only rounding='nearest', not {mode!r}")

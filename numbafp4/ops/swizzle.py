@@ -15,7 +15,7 @@ from numbafp4.runtime.context import Operand
 def swizzle_scales(
     scales: Any, layout: str, *, out: Any = None, device: Any = None, stream: Any = None
 ) -> Any:
-    """One-byte scales `[..., rows, columns]` in another library's order, padded with zeros.
+    """Return one-byte scales `[..., rows, columns]` in another library's order, padded with zeros.
 
     Args:
         layout: `"128x4"`, for cuBLAS and CUTLASS, gives each matrix one flat axis of 128 x 4 tiles.
@@ -38,7 +38,7 @@ def _plan_swizzle(scales: Any, layout: Any) -> Plan:
 def unswizzle_scales(
     data: Any, layout: str, shape: Any, *, out: Any = None, device: Any = None, stream: Any = None
 ) -> Any:
-    """The inverse of `swizzle_scales`, given the `shape` of the scales."""
+    """Undo `swizzle_scales`, given the `shape` of the scales."""
     return run(_plan_unswizzle, {"data": data}, (layout, shape), out, device, stream)
 
 

@@ -147,13 +147,16 @@ def library_on(device: int | None, preferred: Library) -> Library:
 
 
 def to_host(operand: Operand) -> np.ndarray:
-    """The operand's values, after whatever its library has queued."""
+    """Return the operand's values, after whatever its library has queued."""
     with CallContext([operand], "cpu", None) as context:
         return context.fetch(operand.view)
 
 
 def from_host(values: np.ndarray, device: int | None, preferred: Library) -> Any:
-    """`values` as an array of the preferred library on `device`. On the host it may share their memory."""
+    """Return `values` as an array of the preferred library on `device`.
+
+    On the host it may share their memory.
+    """
     if device is None:
         return library_on(None, preferred).from_numpy(values)
     open_queue(device).close()  # says why there is no GPU, before a library tries to

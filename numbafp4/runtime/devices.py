@@ -19,7 +19,7 @@ _substitute: ContextVar[Queue | None] = ContextVar("substitute_queue", default=N
 
 @functools.cache
 def _survey() -> tuple[int, str]:
-    """The number of usable GPUs, and the reason if there are none."""
+    """Return the number of usable GPUs, and the reason if there are none."""
     if compat.SIMULATED:
         return 1, ""
     if not compat.numba_cuda_version():
@@ -86,7 +86,7 @@ def substituted(queue: Queue) -> AbstractContextManager[Any]:
 
 
 def current_gpu() -> int:
-    """The GPU that this thread last selected through any library, or the first."""
+    """Return the GPU that this thread last selected through any library, or the first."""
     if compat.SIMULATED or _substitute.get() or not gpu_count():
         return 0
     from numbafp4.runtime import driver
@@ -111,7 +111,7 @@ def why_unusable(ordinal: int) -> str:
 
 
 def parse_device(device: Any, nearby: int | None = None) -> int | None:
-    """A GPU's ordinal, or None for the CPU. Plain "cuda" is the GPU `nearby`, or else the current one."""
+    """Return a GPU's ordinal, or None for the CPU. Plain "cuda" is the GPU `nearby`, or the current one."""
     allowed = "device must be 'cpu', 'cuda' or 'cuda:N'"
     if not isinstance(device, str) and type(device).__module__ != "torch":
         raise TypeError(f"{allowed}, not {device!r}")
@@ -126,7 +126,7 @@ def parse_device(device: Any, nearby: int | None = None) -> int | None:
 
 
 def parse_stream(stream: Any) -> int:
-    """The driver's handle for a stream of PyTorch, CuPy, Numba or cuda.core."""
+    """Return the driver's handle for a stream of PyTorch, CuPy, Numba or cuda.core."""
     if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
         return stream
     for attribute in ("cuda_stream", "ptr"):

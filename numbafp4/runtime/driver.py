@@ -44,7 +44,7 @@ def _call(result: tuple) -> Any:
 
 
 def device_count() -> int:
-    """Raises RuntimeError where there is no driver."""
+    """Raise RuntimeError where there is no driver."""
     _call(cu.cuInit(0))
     return _call(cu.cuDeviceGetCount())
 
@@ -55,7 +55,7 @@ def version() -> str:
 
 
 def current_device() -> int | None:
-    """The GPU that this thread last selected, through any library."""
+    """Return the GPU that this thread last selected, through any library."""
     status, device = cu.cuCtxGetDevice()
     return int(device) if status == _SUCCESS else None
 
@@ -122,7 +122,7 @@ class Context:
         return pool
 
     def bytes_in_use(self) -> int:
-        """By temporaries."""
+        """Return the bytes that temporaries hold."""
         return int(
             _call(
                 cu.cuMemPoolGetAttribute(self._pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
@@ -130,7 +130,7 @@ class Context:
         )
 
     def allocate(self, size: int, stream: int) -> int:
-        """In stream order, so that it needs no synchronisation and can be captured in a graph."""
+        """Allocate in stream order, which needs no synchronisation and can be captured in a graph."""
         try:
             return int(_call(cu.cuMemAllocFromPoolAsync(size, self._pool, stream)))
         except MemoryError:
@@ -142,7 +142,7 @@ def free(pointer: int, stream: int) -> None:
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
-    """Between any two of the host and the GPUs."""
+    """Copy between any two of the host and the GPUs."""
     _call(cu.cuMemcpyAsync(target, source, size, stream))
 
 

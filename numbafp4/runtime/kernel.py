@@ -51,7 +51,7 @@ class Pointer:
 
 
 class LaunchConfig(NamedTuple):
-    """What a spec's `launch_config` says about the kernel's one-dimensional blocks."""
+    """A spec's `launch_config` says this about the kernel's one-dimensional blocks."""
 
     threads: int
     shared_bytes: int = 0
@@ -89,7 +89,7 @@ class Kernel:
 
     @property
     def is_ours(self) -> bool:
-        """Whether all its source is the library's. No key could tell when other source changes."""
+        """Say whether all its source is the library's. No key could tell when other source changes."""
         owners = [self.function.py_func, *map(type, _records_in(self.spec))]
         return all(owner.__module__.startswith("numbafp4.") for owner in owners)
 
@@ -101,7 +101,7 @@ class Kernel:
 
     @functools.cached_property
     def parameters(self) -> tuple[Any, ...]:
-        """What the machine code takes, in order."""
+        """The machine code takes these, in order."""
         return flattened(self._params)
 
     def for_numba(self) -> tuple[Callable[..., None], list[Any]]:

@@ -59,7 +59,7 @@ class Queue(ABC):
 
     @abstractmethod
     def is_capturing(self) -> bool:
-        """Whether work is being recorded in a CUDA graph."""
+        """Say whether work is being recorded in a CUDA graph."""
 
     @abstractmethod
     def _upload(self, target: int, source: int, size: int) -> None:
@@ -87,7 +87,7 @@ class Queue(ABC):
         return run
 
     def resident(self, view: View) -> DeviceArray:
-        """The array on this GPU: itself, or a contiguous temporary copy."""
+        """Return the array on this GPU: itself, or a contiguous temporary copy."""
         if isinstance(view, DeviceArray):
             return view
         copy = self.temporary(view.shape, view.dtype.newbyteorder("="))
@@ -101,7 +101,7 @@ class Queue(ABC):
             self._upload(target.pointer, source.ctypes.data, source.nbytes)
 
     def download(self, source: DeviceArray, target: np.ndarray | None = None) -> np.ndarray:
-        """A host copy, in the contiguous `target` if one is given."""
+        """Return a host copy, in the contiguous `target` if one is given."""
         self._refuse_capture()
         if target is None:
             target = np.empty(source.shape, source.dtype)

@@ -52,7 +52,7 @@ class Toolchain:
 
 @functools.cache
 def find_toolchain() -> Toolchain:
-    """Raises RuntimeError, naming what is missing."""
+    """Find NVVM and ptxas, or raise a RuntimeError that names what is missing."""
     if not compat.numba_cuda_version():
         raise RuntimeError(f"numba-cuda is not installed: {INSTALL_HINT}")
     from cuda import pathfinder
@@ -87,7 +87,7 @@ def _key(kernel: Kernel, architecture: str) -> str:
 
 
 def finished(ptx: str, architecture: str) -> bytes:
-    """Assembled, and with its stand-in formats patched."""
+    """Assemble it, and patch its stand-in formats."""
     spellings, (cubin, _) = stand_ins(ptx), assemble(ptx, architecture)
     if not spellings:
         return cubin
@@ -128,7 +128,7 @@ def _with_tensor_map(ptx: str, name: str) -> str:
 
 
 def assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
-    """The cubin and ptxas's report. Not nvJitLink, which puts a wait after every wgmma."""
+    """Return the cubin and ptxas's report. nvJitLink would put a wait after every wgmma."""
     toolchain = find_toolchain()
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class DeviceArray:
-    """Where an array lies in a GPU's memory. `strides` are in bytes, and None if it is C-contiguous."""
+    """Says where an array lies on a GPU. `strides` are in bytes, and None if it is C-contiguous."""
 
     __slots__ = ("device", "dtype", "nbytes", "owner", "pointer", "shape", "strides")
 
@@ -43,7 +43,7 @@ class DeviceArray:
         return self.strides or contiguous_strides(self.shape, self.dtype.itemsize)
 
     def bounds(self) -> tuple[int, int]:
-        """The lowest address of the array, and the one just past its highest."""
+        """Return the lowest address of the array, and the one just past its highest."""
         if self.strides is None:
             return self.pointer, self.pointer + self.nbytes
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
@@ -59,12 +59,12 @@ class DeviceArray:
         return DeviceArray(self.pointer, self.shape, np.dtype(dtype), self.device, self, self.strides)
 
     def reinterpret(self, shape: tuple[int, ...], dtype: Any = None, offset: int = 0) -> "DeviceArray":
-        """A contiguous array over the same memory, `offset` bytes in."""
+        """Return a contiguous array over the same memory, `offset` bytes in."""
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         return DeviceArray(self.pointer + offset, shape, dtype, self.device, self)
 
     def __getitem__(self, key: tuple[int | slice | None, ...]) -> "DeviceArray":
-        """As NumPy indexes, with integers that are not negative and slices that have no step."""
+        """Index as NumPy does, with integers that are not negative and slices that have no step."""
         axes, pointer, kept = list(zip(self.shape, self.byte_strides, strict=True)), self.pointer, []
         for index in key:
             size, stride = (1, 0) if index is None else axes.pop(0)

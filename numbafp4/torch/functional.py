@@ -76,7 +76,7 @@ def moe(
 
 
 def _is_beside(w: Weights, x: Tensor) -> bool:
-    """If not, the operator says what is wrong."""
+    """Say whether it is on the same device. If not, the operator says what is wrong."""
     return isinstance(w, Weights) and w._device == x.device
 
 

@@ -28,7 +28,7 @@ class Linear(torch.nn.Module):
 
     @classmethod
     def from_linear(cls, layer: torch.nn.Linear, format: Any, **options: Any) -> "Linear":
-        """On the layer's device. The options are those of `numbafp4.quantize`."""
+        """Quantise a layer, on its own device. The options are those of `numbafp4.quantize`."""
         if not isinstance(layer, torch.nn.Linear):
             raise TypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
         return cls(nf.quantize(layer.weight, format, **options), layer.bias)

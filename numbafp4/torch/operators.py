@@ -98,7 +98,7 @@ def _options(x: Tensor, layout: str, dtype: torch.dtype, compute_dtype: torch.dt
 
 @torch.library.custom_op("numbafp4::no_gradient", mutates_args=())
 def _no_gradient(gradient: Tensor, like: Tensor) -> Tensor:
-    """An operator, so that compiling traces it and only a real backward pass raises."""
+    """This is an operator, so that compiling traces it and only a real backward pass raises."""
     raise RuntimeError(
         "numbafp4's operators have no gradient: call them under torch.no_grad(), or detach their inputs"
     )

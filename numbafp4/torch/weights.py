@@ -42,7 +42,7 @@ class Weights(torch.nn.Module):
 
     @property
     def quantized(self) -> nf.QuantizedArray:
-        """On the host."""
+        """This is the copy on the host."""
         return self._host
 
     def extra_repr(self) -> str:

@@ -45,7 +45,7 @@ class Found(NamedTuple):
 
 
 def list_instructions(cubin: bytes) -> list[Instruction]:
-    """Every `mma.sync` and convert on FP8, FP6 or FP4, for sm_89, 90, 100, 103, 120 or 121.
+    """Return every `mma.sync` and convert on FP8, FP6 or FP4, for sm_89, 90, 100, 103, 120 or 121.
 
     Converts among float32, float16, bfloat16 and E8M0 are left out.
     """

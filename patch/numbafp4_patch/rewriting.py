@@ -91,7 +91,7 @@ def patch(
     kernels: Iterable[str] | None = None,
     any_architecture: bool = False,
 ) -> Patched:
-    """A copy with the rewrites made all at once, so that two can swap formats. No other bit changes.
+    """Return a copy with the rewrites made all at once, so that two can swap formats. No other bit changes.
 
     Patch last: nvJitLink rebuilds multiplies from other sections, which silently undoes a patch.
 

@@ -121,7 +121,7 @@ def dequantize(q: Any) -> np.ndarray:
 
 
 def rotate(x: np.ndarray) -> np.ndarray:
-    """The Hadamard transform of float32 values, along the last axis."""
+    """Return the Hadamard transform of float32 values, along the last axis."""
     return _butterflies(_runs(x) * (_HADAMARD_SIGNS / F(4))).reshape(x.shape)
 
 
@@ -144,7 +144,7 @@ def _butterflies(runs: np.ndarray, saturate: bool = False) -> np.ndarray:
 
 
 def _tiling(block: Any, rows: int, columns: int) -> tuple[int, int, int, int]:
-    """A block's height and width, and how many lie down and across a matrix."""
+    """Return a block's height and width, and how many lie down and across a matrix."""
     if block == "tensor":
         return max(rows, 1), max(columns, 1), 1, 1
     if block == "row":
@@ -154,7 +154,7 @@ def _tiling(block: Any, rows: int, columns: int) -> tuple[int, int, int, int]:
 
 
 def _to_blocks(matrices: np.ndarray, height: int, width: int, down: int, across: int) -> np.ndarray:
-    """`[..., down, across, height * width]`, padded with zeros."""
+    """Return `[..., down, across, height * width]`, padded with zeros."""
     *leading, rows, columns = matrices.shape
     padded = np.zeros((*leading, down * height, across * width), F)
     padded[..., :rows, :columns] = matrices
@@ -169,5 +169,5 @@ def _from_blocks(blocks: np.ndarray, height: int, width: int, shape: tuple[int, 
 
 
 def _spread(per_block: np.ndarray, height: int, width: int, shape: tuple[int, ...]) -> np.ndarray:
-    """A block's item, at each of its values."""
+    """Return a block's item, at each of its values."""
     return per_block[..., np.arange(shape[-2])[:, None] // height, np.arange(shape[-1]) // width]

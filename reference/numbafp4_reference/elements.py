@@ -28,7 +28,7 @@ _DEFINITIONS: dict[str, tuple[list[float], list[float]]] = {
 
 @functools.cache
 def values(format: str) -> np.ndarray:
-    """Every code's value, as float64."""
+    """Return every code's value, as float64."""
     if format == "e8m0":
         return np.array([2.0**exponent for exponent in range(-127, 128)] + [np.nan])
     grid, specials = _DEFINITIONS[format]

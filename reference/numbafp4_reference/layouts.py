@@ -6,7 +6,7 @@ from numbafp4_reference.elements import bits
 
 
 def pack(codes: np.ndarray, format: str) -> np.ndarray:
-    """Each row as a little-endian stream of bits, padded to whole groups."""
+    """Return each row as a little-endian stream of bits, padded to whole groups."""
     width = bits(format)
     padded = _pad(np.asarray(codes, np.uint8), {4: 2, 6: 4, 8: 1}[width])
     stream = np.unpackbits(padded[..., None], axis=-1, count=width, bitorder="little")

@@ -9,7 +9,7 @@ _TERMS = 1 << 21
 
 
 def modmatmul(a: Any, b: Any, modulus: int) -> np.ndarray:
-    """With the shapes of `numpy.matmul`, as uint64."""
+    """Multiply with the shapes of `numpy.matmul`, into uint64."""
     left, right = _limbs(a, modulus), _limbs(b, modulus)
     total = np.asarray(left[0] @ right[0] * 0).astype(np.int64).astype(object)
     for start in range(0, left[0].shape[-1], _TERMS):

@@ -18,7 +18,7 @@ def philox(counters: np.ndarray, key: tuple[int, int]) -> np.ndarray:
 
 
 def random_bits(shape: tuple[int, ...], rounding: str, seed: int, offset: int = 0) -> np.ndarray:
-    """The bits of the elements at positions `offset` onward, in C order."""
+    """Return the bits of the elements at positions `offset` onward, in C order."""
     dtype = np.dtype({"stochastic": "<u2", "stochastic_fast": "u1"}[rounding])
     lanes = 16 // dtype.itemsize
     positions = offset + np.arange(math.prod(shape), dtype=np.int64)

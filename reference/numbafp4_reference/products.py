@@ -26,7 +26,7 @@ def grouped_gemm(
 
 
 def error_bound(magnitudes: np.ndarray, exact: np.ndarray, k: int, dtype: Any) -> np.ndarray:
-    """How far a right result may lie from `exact`, where `magnitudes` is the product of absolute values.
+    """Bound a right result's distance from `exact`. `magnitudes` is the product of absolute values.
 
     A sum of `k` products and a bias has at most `k + 1` roundings on any path, in any order. Tensor
     cores truncate, so each may cost a whole last place of float32. The result is then rounded to `dtype`.
@@ -49,7 +49,10 @@ def moe(
     down_bias: Any = None,
     compute_dtype: Any = ml_dtypes.bfloat16,
 ) -> np.ndarray:
-    """A token and an expert at a time. `x` is `[tokens, K]`, and the biases have a row for each expert."""
+    """Take a token and an expert at a time.
+
+    `x` is `[tokens, K]`, and the biases have a row for each expert.
+    """
     y = np.zeros((len(x), down.shape[1]))
     for (token, choice), expert in np.ndenumerate(expert_ids):
         if expert == -1:

@@ -38,7 +38,7 @@ def fp8(amax: np.ndarray, element: str) -> tuple[np.ndarray, Scaling]:
 def nv(
     amax: np.ndarray, matrix_amax: np.ndarray, element: str, recipe: str
 ) -> tuple[np.ndarray, Scaling, np.ndarray]:
-    """Also the published global scale."""
+    """Return the published global scale too."""
     top = F(largest(element))
     full = top * F(448)
     if recipe in ("te", "rceil"):

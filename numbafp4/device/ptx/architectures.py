@@ -16,13 +16,13 @@ SHARED_BYTES = dict(
 
 
 def architecture_of(major: int, minor: int) -> str:
-    """The target for a device. One that is not listed gets only kernels free of inline PTX."""
+    """Return the target for a device. One that is not listed gets only kernels free of inline PTX."""
     name = f"sm_{major}{minor}"
     return f"{name}a" if f"{name}a" in ARCHITECTURES else name
 
 
 def compute_capability(architecture: str) -> tuple:
-    """`"sm_90a"` as Numba spells it: `(9, 0, "a")`."""
+    """Return `"sm_90a"` as Numba spells it: `(9, 0, "a")`."""
     digits = architecture.removeprefix("sm_").removesuffix("a")
     capability = divmod(int(digits), 10)
     return (*capability, "a") if architecture.endswith("a") else capability

@@ -46,7 +46,7 @@ _SPELLING = re.compile(r"/\* (\S+) spells (\w+) (\w+) for (\w+) \*/")
 
 
 class Spelling(NamedTuple):
-    """How the text gives one operand's format. A stand-in is patched to what is meant, after assembly."""
+    """The text gives one operand's format in this way. A stand-in is patched after assembly."""
 
     opcode: str
     operand: str
@@ -116,7 +116,7 @@ def instruction(
 
 
 def register_list(first: int, count: int) -> str:
-    """`{$first, ...}`, PTX's spelling of a vector operand."""
+    """Return `{$first, ...}`, PTX's spelling of a vector operand."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
@@ -127,7 +127,7 @@ def check_architecture(ptx: str, architecture: str) -> None:
 
 
 def stand_ins(ptx: str) -> list[Spelling]:
-    """What a kernel needs patched. A patch changes every match, so a spelling must have one meaning."""
+    """List what a kernel needs patched. A patch changes every match, so a spelling has one meaning."""
     meanings: dict[tuple[str, ...], Spelling] = {}
     for spelling in sorted({Spelling(*found) for found in _SPELLING.findall(ptx)}):
         if (other := meanings.setdefault(spelling[:3], spelling)) != spelling:

@@ -58,7 +58,7 @@ def barrier_wait(barrier: Int, parity: Int) -> None:
     pure=True,
 )
 def cache_policy(read_once: Int) -> Int:
-    """For `copy_bytes`. What is read once is evicted from L2 first, which leaves room for the rest."""
+    """Make a policy for `copy_bytes`. What is read once leaves L2 first, which makes room for the rest."""
     return read_once
 
 
@@ -91,7 +91,7 @@ def copy_box(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) 
     on=HOPPER,
 )
 def copy_box_to_pair(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) -> None:
-    """The same, to that place and that barrier in both blocks of a cluster, for one reading of L2."""
+    """Copy it to that place and that barrier in both blocks of a cluster, for one reading of L2."""
     for partner in current_thread.get().block.cluster:
         _land(partner, target, _box(tensor_map, column, row, target), barrier)
 
@@ -103,7 +103,7 @@ def copy_box_to_pair(target: Int, tensor_map: Int, column: Int, row: Int, barrie
     on=FROM_HOPPER,
 )
 def barrier_arrive_in_pair(barrier: Int, block: Int) -> None:
-    """At that barrier in block 0 or 1 of the cluster. A higher number does nothing."""
+    """Arrive at that barrier in block 0 or 1 of the cluster. A higher number does nothing."""
     if block < 2:
         current_thread.get().block.cluster[block].barrier(int(barrier)).update(1, 0)
 
@@ -113,7 +113,7 @@ def barrier_arrive_in_pair(barrier: Int, block: Int) -> None:
     on=FROM_HOPPER,
 )
 def sync_cluster() -> None:
-    """Until every thread of the cluster is here, and can use the barriers that the others initialised."""
+    """Wait for every thread of the cluster, after which each can use the others' barriers."""
     thread = current_thread.get()
     cluster = thread.block.cluster
     thread.gather(("cluster", 0), len(cluster) * len(thread.block.threads), host=cluster[0])
@@ -159,7 +159,7 @@ def set_registers(direction: str, count: int) -> Callable[[], None]:
 
 
 def _arrive(barrier: int, bytes_due: int) -> None:
-    """For models. An arrival announces what the thread has stored, and releases what it has read."""
+    """Model an arrival, which announces what the thread has stored, and releases what it has read."""
     thread = current_thread.get()
     while thread.stores:
         thread.block.mark_filled(*thread.stores.pop(), barrier, thread.acquired)
@@ -169,14 +169,14 @@ def _arrive(barrier: int, bytes_due: int) -> None:
 
 
 def _land(block: Block, target: Int, content: np.ndarray, barrier: Int) -> None:
-    """For models. A copy lands at once, since readers are checked by what they have waited for."""
+    """Model a copy, which lands at once, since readers are checked by what they have waited for."""
     block.view(int(target), content.size)[:] = content
     block.mark_filled(int(target), content.size, int(barrier), current_thread.get().acquired)
     block.barrier(int(barrier)).update(0, -content.size)
 
 
 def _box(matrix: Any, column: Int, row: Int, target: Int) -> np.ndarray:
-    """For models: a box's bytes, swizzled for their place in shared memory."""
+    """Return a box's bytes, swizzled for their place in shared memory."""
     if target % 128:
         raise ModelFault(f"misaligned box at {target:#x}")
     box, size = np.zeros((matrix.box_rows, 128), np.uint8), min(2 * int(matrix.columns - column), 128)
@@ -187,6 +187,6 @@ def _box(matrix: Any, column: Int, row: Int, target: Int) -> np.ndarray:
 
 
 def swizzle(rows: np.ndarray, address: int) -> np.ndarray:
-    """For models: apply or undo the swizzle of rows of 128 bytes, which XORs address bits 7-9 into 4-6."""
+    """Apply or undo the swizzle of rows of 128 bytes, which XORs address bits 7-9 into 4-6."""
     order = np.arange(8) ^ (address // 128 + np.arange(len(rows)))[:, None] % 8
     return np.take_along_axis(rows.reshape(-1, 8, 16), order[..., None], axis=1).reshape(-1, 128)

@@ -44,7 +44,7 @@ def _word_of(codes: list[Int], element: ElementFormat) -> Int:
 
 @functools.cache
 def encode_nearest(element: ElementFormat) -> Callable[[tuple], Int]:
-    """`encode(values)`, saturating."""
+    """Make `encode(values)`, saturating."""
     spelled = STAND_INS.get(element, element)
     # `.relu` marks a convert for the patcher, which clears it.
     spellings = (Spelling("F2FP", "destination", spelled.name, element.name),) * (spelled != element)
@@ -62,7 +62,7 @@ def encode_nearest(element: ElementFormat) -> Callable[[tuple], Int]:
 
 @functools.cache
 def encode_stochastic(element: ElementFormat) -> Callable[[tuple, Int], Int]:
-    """`encode(values, random)`, saturating.
+    """Make `encode(values, random)`, saturating.
 
     PTX does not say which bits round which value. The model follows a published probe of sm_100a for
     e2m1 and FP8, and assumes that FP6 is like FP8.
@@ -83,7 +83,7 @@ def encode_stochastic(element: ElementFormat) -> Callable[[tuple, Int], Int]:
 
 
 def _rounded(element: ElementFormat, x: np.float32, draw: int) -> Int:
-    """Away from zero when the fraction of a step and `draw / 65536` add up to 1."""
+    """Round away from zero when the fraction of a step and `draw / 65536` add up to 1."""
     code = encoder(element, "toward_zero")(x, 0)
     if magnitude_bits(x) >= bits_of(element.max):
         return code
@@ -93,7 +93,7 @@ def _rounded(element: ElementFormat, x: np.float32, draw: int) -> Int:
 
 @functools.cache
 def decode_exactly(element: ElementFormat) -> Callable[[Int], tuple]:
-    """`decode(word)`, by way of float16. The top two bits of a 6-bit code's byte must be zero."""
+    """Make `decode(word)`, by way of float16. The top two bits of a 6-bit code's byte must be zero."""
     split = "mov.b32 {p0, p1}, $4;" if spacing(element) == 8 else "mov.b32 {p0, p1, p2, p3}, $4;"
     lines = [f".reg .b{2 * spacing(element)} p<4>; .reg .b32 pair; .reg .b16 h<2>;", split]
     for i in range(2):

@@ -18,7 +18,7 @@ _ADDRESS = {"shared": B32, "global": B64}
 
 @instruction("mov.u32 $0, dynamic_shared;", gives=B32, pure=True)
 def shared_base() -> Int:
-    """Where the block's dynamic shared memory starts: a multiple of 1024."""
+    """Return where the block's dynamic shared memory starts: a multiple of 1024."""
     return 0
 
 
@@ -35,7 +35,10 @@ def _vector(words: int) -> str:
 
 @functools.cache
 def load_words(space: str, words: int, ahead: bool = False) -> Callable[[Int], tuple]:
-    """`load(address)`: a tuple of 1, 2 or 4 words. `ahead` brings the 256 bytes around them into L2."""
+    """Make `load(address)`, which gives a tuple of 1, 2 or 4 words.
+
+    `ahead` brings the 256 bytes around them into L2.
+    """
     text = f"ld.{space}{'.L2::256B' * ahead}{_vector(words)} {register_list(0, words)}, [${words}];"
 
     @instruction(text, takes=(_ADDRESS[space],), gives=B32 * words)
@@ -47,7 +50,7 @@ def load_words(space: str, words: int, ahead: bool = False) -> Callable[[Int], t
 
 @functools.cache
 def store_words(space: str, words: int) -> Callable[[Int, tuple], None]:
-    """`store(address, words)`, for a tuple of 1, 2 or 4."""
+    """Make `store(address, words)`, for a tuple of 1, 2 or 4."""
     text = f"st.{space}{_vector(words)} [$0], {register_list(1, words)};"
 
     @instruction(text, takes=(_ADDRESS[space], B32 * words))
@@ -59,7 +62,7 @@ def store_words(space: str, words: int) -> Callable[[Int, tuple], None]:
 
 @functools.cache
 def load_integer(dtype: Any) -> Callable[[Int], Int]:
-    """`load(address)`: one global item, extended to 64 bits."""
+    """Make `load(address)`, which gives one global item, extended to 64 bits."""
     dtype = np.dtype(dtype)
     letter = "s" if dtype.kind == "i" else "u"
 
@@ -79,7 +82,7 @@ def raise_to(address: Int, value: Int) -> None:
 
 @functools.cache
 def store_if_less(size: int) -> Callable[[Int, Int, Int, Int], None]:
-    """`store(address, value, a, b)`: the low `size` bytes of a word to global memory, if `a < b`.
+    """Make `store(address, value, a, b)`, which stores a word's low `size` bytes globally if `a < b`.
 
     The predicate keeps a run of guarded stores free of branches.
     """

@@ -31,12 +31,12 @@ class Multiply(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        """Whether a byte holds two codes. Otherwise a narrow code has a byte to itself."""
+        """Say whether a byte holds two codes. Otherwise a narrow code has a byte to itself."""
         return self.scale is not None and {self.a, self.b} <= {"e2m1", "e0m3"}
 
     @property
     def depth(self) -> int:
-        """Of K, in one multiply's 32 bytes."""
+        """One multiply's 32 bytes hold this much of K."""
         return 16 if self.a == "bf16" else 64 if self.is_packed else 32
 
     @property
@@ -67,7 +67,7 @@ def load_matrices(row: Int) -> tuple:
 
 @functools.cache
 def multiply(types: Multiply) -> Callable[[tuple, tuple, tuple, Int, Int], tuple]:
-    """`sums = multiply(sums, a, b, a_scales, b_scales)`, for 16 x 8 sums over 32 bytes of K.
+    """Make `sums = multiply(sums, a, b, a_scales, b_scales)`, for 16 x 8 sums over 32 bytes of K.
 
     A register holds word `t` of a half of K. Those of `a` are rows `g` and `g + 8` in the first half, then in
     the second; those of `b` are column `g` in each half. The sums are columns `2t` and `2t + 1` of each row.
@@ -92,7 +92,7 @@ def multiply(types: Multiply) -> Callable[[tuple, tuple, tuple, Int, Int], tuple
 
 
 def _spelled(types: Multiply) -> tuple[str, tuple[Spelling, ...]]:
-    """The instruction's name, with stand-ins for what PTX cannot say."""
+    """Return the instruction's name, with stand-ins for what PTX cannot say."""
     start, sums = f"mma.sync.aligned.m16n8k{types.depth}.row.col", "s32" if types.is_integer else "f32"
     if types.a in _PLAIN:
         return f"{start}.{sums}.{types.a}.{types.b}.{sums}", ()
@@ -119,13 +119,13 @@ def _product(types: Multiply, lanes: list[Any]) -> np.ndarray:
 
 
 def operand_matrix(types: Multiply, name: str, registers: Any) -> np.ndarray:
-    """For models: the values in every lane's registers of one operand, by row or column and then by K."""
+    """Return the values in every lane's registers of one operand, by row or column and then by K."""
     words = np.array(registers, np.int64).astype(np.int32).reshape(8, 4, 2, -1)  # g, t, half, eight rows
     return operand_values(types, name, np.ascontiguousarray(words.transpose(3, 0, 2, 1)).reshape(-1, 8))
 
 
 def operand_values(types: Multiply, name: str, rows: np.ndarray) -> np.ndarray:
-    """For models: the values that rows of bytes stand for."""
+    """Return the values that rows of bytes stand for."""
     if name in _PLAIN:
         return rows.view(_PLAIN[name]).astype(np.float64)
     element, held = ELEMENT_FORMATS[name], rows.view(np.uint8).astype(np.int64)

@@ -11,13 +11,13 @@ from numbafp4.device.ptx.assembly import B32, F32, instruction
 
 
 def halves(word: Int, dtype: np.dtype) -> np.ndarray:
-    """For models: the low and the high float of a word, widened."""
+    """Return the low and the high float of a word, widened."""
     with np.errstate(invalid="ignore"):
         return np.array([i32(word)], np.int32).view(dtype).astype(np.float64)
 
 
 def word_of(values: np.ndarray, dtype: np.dtype) -> Int:
-    """For models: two floats rounded into a word, with the hardware's NaN."""
+    """Round two floats into a word, with the hardware's NaN."""
     with np.errstate(all="ignore"):
         bits = np.where(np.isnan(values), np.uint16(0x7FFF), values.astype(dtype).view(np.uint16))
     return i32(bits.view(np.int32)[0])
@@ -25,7 +25,7 @@ def word_of(values: np.ndarray, dtype: np.dtype) -> Int:
 
 @functools.cache
 def multiply_by_half(half: int) -> Callable[[Int, Int], Int]:
-    """`multiply(a, b)`: both bfloat16 of `a` times the low (0) or high (1) one of `b`, in one instruction."""
+    """Make `multiply(a, b)`, which gives both bfloat16 of `a` times the low (0) or high (1) one of `b`."""
     text = (
         f"{{ .reg .b16 h<2>; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}}; "
         ".reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, both, zero; }"  # sm_80 has no mul

@@ -34,7 +34,7 @@ def from_lower_lane(value: Int, distance: Int) -> Int:
 
 @instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", takes=(B32, B32), gives=B32)
 def from_partner_lane(value: Int, flipped: Int) -> Int:
-    """From the lane whose number differs in the bits of `flipped`."""
+    """Return the value of the lane whose number differs in the bits of `flipped`."""
     thread = current_thread.get()
     return i32(thread.exchange(value)[thread.lane ^ flipped])
 

@@ -21,13 +21,16 @@ _SWIZZLED_ROWS = 1 << 30 | 1024 >> 4
 
 @inline
 def describe_rows(address: Int) -> Int:
-    """The low word of the descriptor for rows of 128 bytes. Adding 1 to it moves 16 bytes along them."""
+    """Return the low word of the descriptor for rows of 128 bytes.
+
+    Adding 1 to it moves 16 bytes along them.
+    """
     return i32(1 << 16 | (address & 0x3FFFF) >> 4)
 
 
 @instruction("wgmma.wait_group.sync.aligned 0;", on=HOPPER)
 def wait() -> None:
-    """Until every multiply that the warp started has finished."""
+    """Wait until every multiply that the warp started has finished."""
     multiplies = current_thread.get().multiplies
     while multiplies:
         multiplies.pop(0)()
@@ -82,7 +85,7 @@ def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[Any, tupl
 
 
 def _product(types: Multiply, address: int, width: int, lanes: list[tuple]) -> np.ndarray:
-    """For the model: one warp's 16 x `width` sums.
+    """Return one warp's 16 x `width` sums.
 
     A tile may be wider than the rows that were copied, so a later row that is not ready only spoils its sums.
     """

@@ -11,13 +11,13 @@ _WITH_MAGNITUDE = "{{ .reg .f32 m; abs.f32 m, $2; {} $0, $1, m; }}"
 
 @instruction(_WITH_MAGNITUDE.format("min.f32"), takes=(F32, F32), gives=F32, pure=True)
 def clamped_magnitude(limit: Float, x: Float) -> Float:
-    """`min(limit, |x|)`, which is `limit` for NaN."""
+    """Return `min(limit, |x|)`, which is `limit` for NaN."""
     return abs(x) if abs(x) < limit else np.float32(limit)
 
 
 @instruction(_WITH_MAGNITUDE.format("max.NaN.f32"), takes=(F32, F32), gives=F32, pure=True)
 def larger_magnitude(largest: Float, x: Float) -> Float:
-    """`max(largest, |x|)`, which is a positive NaN if either is NaN."""
+    """Return `max(largest, |x|)`, which is a positive NaN if either is NaN."""
     return float_of(MAGNITUDE) if np.isnan(largest) or np.isnan(x) else max(largest, abs(x))
 
 
@@ -28,13 +28,13 @@ def larger_magnitude(largest: Float, x: Float) -> Float:
     pure=True,
 )
 def clamped(limit: Float, x: Float) -> Float:
-    """`x` within `-limit` and `limit`, which it is for NaN."""
+    """Return `x` within `-limit` and `limit`, which it is for NaN."""
     return max(x, np.float32(-limit)) if x < limit else np.float32(limit)
 
 
 @instruction("shf.l.wrap.b32 $0, $2, $1, 1;", takes=(B32, F32), gives=B32, pure=True)
 def append_sign(word: Int, x: Float) -> Int:
-    """`word << 1`, with the sign of `x` as its lowest bit."""
+    """Return `word << 1`, with the sign of `x` as its lowest bit."""
     return i32(int(word) << 1 | int(bits_of(x) < 0))
 
 
@@ -64,5 +64,5 @@ def permute_bytes(word: Int, selector: Int) -> Int:
     pure=True,
 )
 def sigmoid(x: Float) -> Float:
-    """`1 / (1 + exp(-x))`, to about a part in a million."""
+    """Return `1 / (1 + exp(-x))`, to about a part in a million."""
     return np.float32(1 / (1 + np.exp(-np.float64(x))))

@@ -35,7 +35,7 @@ _forced: ContextVar[tuple[Any, Tile | None]] = ContextVar("forced_kernel", defau
 
 
 def forced(choice: Tile | type[Tile]) -> contextlib.AbstractContextManager[Any]:
-    """For tests and tuning: products inside use this tile, or any of this class.
+    """Make the products inside use this tile, or any of this class, for tests and tuning.
 
     A product that the tile cannot serve raises ValueError. A class gives way to `simt` where only that can.
     """
@@ -56,7 +56,7 @@ def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute_dtype
 
 
 def can_fuse(gpu: GPU, x: DeviceArray, weights: Weights, compute_dtype: np.dtype, activation: str) -> bool:
-    """Whether the product's epilogue can apply the activation. Halves of N must not share a warp."""
+    """Say whether the product's epilogue can apply the activation. Halves of N must not share a warp."""
     has_partners = activation == GPT_OSS or weights.blocking.shape[1] % (2 * WARP_N) == 0
     return has_partners and family_of(gpu, x, weights, compute_dtype) is not simt
 

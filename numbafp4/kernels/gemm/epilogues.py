@@ -77,7 +77,7 @@ class FloatOutput(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Where a thread's first token goes, and how many tokens exist from there on, for each channel."""
+    """Says where a thread's first token goes, and for each channel how many tokens exist from there on."""
 
     address: Int
     pitch: Int

@@ -65,7 +65,7 @@ _FIELDS, _TOP_EXPONENT = 0x81C081C0, 0x01000100
 
 @dataclass(frozen=True)
 class Codes:
-    """What an atom holds, and so how it is decoded. With no `scale`, fp32 scales do all the scaling."""
+    """Says what an atom holds, and so how to decode it. With no `scale`, fp32 scales do all the scaling."""
 
     element: ElementFormat
     scale: ElementFormat | None
@@ -96,7 +96,7 @@ class Codes:
 
     @property
     def shortfall(self) -> float:
-        """What decoded weights still need multiplying by. The fp32 scales include it."""
+        """Decoded weights still need multiplying by this, which the fp32 scales include."""
         gain = (
             self.placement if self.scale == E8M0 else _E4M3_GAIN if self.scale else min(self.placement, 127)
         )
@@ -108,7 +108,7 @@ class Codes:
 
     @property
     def may_have_special_values(self) -> bool:
-        """Whether the header's flag can be set."""
+        """Say whether the header's flag can be set."""
         return self.scale == E8M0 or self.element.has_nan
 
     @functools.cached_property

@@ -19,7 +19,7 @@ _ROWS_A_TURN = WARPGROUP * CHUNK // K_TILE_BYTES
 
 
 class Source(NamedTuple):
-    """Where a tile's first k_tile of weights lies in the buffer. All are in bytes."""
+    """Says where a tile's first k_tile of weights lies in the buffer. All are in bytes."""
 
     address: Int
     run_bytes: Int
@@ -115,7 +115,7 @@ class Rows(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where a thread's copies of the next k_tile come from."""
+    """Says where a thread's copies of the next k_tile come from."""
 
     x: Int
     x_left: Int  # bytes of the row from there on

@@ -31,7 +31,7 @@ _EPILOGUES = {
 
 @dataclass(frozen=True)
 class Parts:
-    """What a tensor-core kernel is specialised for, besides its tile."""
+    """A tensor-core kernel is specialised for these, besides its tile."""
 
     decoder: decoders.Decoder
     epilogue: Any

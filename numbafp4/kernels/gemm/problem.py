@@ -38,7 +38,7 @@ class Fp32Scales(NamedTuple):
 
 
 class Params(NamedTuple):
-    """What changes from call to call. The loader of `x` and the epilogue say what they need."""
+    """These change from call to call. The loader of `x` and the epilogue say what they need."""
 
     x: Annotated[Any, "x.params"]
     weights: Address

@@ -38,7 +38,7 @@ class Survey(NamedTuple):
 
 
 class Tail(NamedTuple):
-    """Where the last, partial wave starts, and the n_blocks in each of its tiles."""
+    """Says where the last, partial wave starts, and the n_blocks in each of its tiles."""
 
     start: Int
     m_block: Int

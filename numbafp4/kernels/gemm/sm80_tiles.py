@@ -25,7 +25,7 @@ _K_TILE_LATENCY, _TILE_LATENCY = 350, 7400
 
 @dataclass(frozen=True)
 class Sm80Tile:
-    """At most `m` tokens by `n_blocks`, with a warpgroup and a ring of stages for each way of `split_k`."""
+    """Covers at most `m` tokens by `n_blocks`. Each way of `split_k` has a warpgroup and a ring."""
 
     n_blocks: int
     m: int

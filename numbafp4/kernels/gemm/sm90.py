@@ -204,7 +204,7 @@ class Sm90Gemm:
 
     @property
     def moves_registers(self) -> bool:
-        """Whether the sums outgrow an even share of the register file."""
+        """Say whether the sums outgrow an even share of the register file."""
         return registers_needed(self.tile, self.parts) > self.tile.even_registers
 
     @property

@@ -27,7 +27,7 @@ _COPY_RATE, _MEMORY_RATE = 48, 1870
 
 @dataclass(frozen=True)
 class Sm90Tile:
-    """At most `m` tokens by `n_blocks`, with a consumer warpgroup for each n_block and way of `split_k`."""
+    """Covers at most `m` tokens by `n_blocks`, with a warpgroup for each n_block and way of `split_k`."""
 
     n_blocks: int
     m: int  # a multiple of 16
@@ -60,7 +60,7 @@ class Sm90Tile:
 
     @property
     def consumer_registers(self) -> int:
-        """What a consumer has if the producer's warpgroup hands over all that it can spare."""
+        """A consumer has this many if the producer's warpgroup hands over all that it can spare."""
         return (self.even_registers * (self.consumers + 1) - PRODUCER_REGISTERS) // self.consumers // 8 * 8
 
     @property

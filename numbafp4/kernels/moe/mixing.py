@@ -65,7 +65,7 @@ def activate(queue: Queue, hidden: DeviceArray, name: str, out: DeviceArray) -> 
 
 @dataclass(frozen=True)
 class Word:
-    """What a thread loads or stores at once: a single item, or four of 16 bits."""
+    """A thread loads or stores this at once: a single item, or four of 16 bits."""
 
     item_dtype: np.dtype
     items: int

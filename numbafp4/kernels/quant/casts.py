@@ -37,7 +37,7 @@ _limit: ContextVar[str | None] = ContextVar("instruction_limit", default=None)
 
 
 def forced(path: str) -> contextlib.AbstractContextManager[object]:
-    """For tests: every call inside keeps to `SOFTWARE` converts, or to the `GENERIC` kernels."""
+    """Keep every call inside to `SOFTWARE` converts, or to the `GENERIC` kernels, for tests."""
     return overridden(_limit, path)
 
 
@@ -143,7 +143,7 @@ def _are_aligned(*arrays: DeviceArray) -> bool:
 
 
 def _draws_by_runs(rounding: Rounding) -> bool:
-    """Whether each run's random bits are whole outputs of the generator."""
+    """Say whether each run's random bits are whole outputs of the generator."""
     return rounding.bits is None and rounding.offset % RUN == 0
 
 

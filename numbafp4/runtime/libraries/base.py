@@ -20,7 +20,7 @@ class Library(ABC):
 
     @abstractmethod
     def view(self, array: Any, name: str) -> View:
-        """The array's memory, not copied. `name` is the argument, for errors."""
+        """Return the array's memory, not copied. `name` is the argument, for errors."""
 
     def identify(self, array: Any, values: list[Any]) -> Hashable:
         """Return all that a plan may depend on, and add to `values` the view of a host array or an address.
@@ -43,18 +43,18 @@ class Library(ABC):
         return None
 
     def from_numpy(self, array: np.ndarray) -> Any:
-        """A host array of this library."""
+        """Return a host array of this library."""
         raise NotImplementedError
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, queue: Queue) -> Any:
-        """A GPU array of this library, safe to write in the queue's stream."""
+        """Return a GPU array of this library, safe to write in the queue's stream."""
         raise NotImplementedError
 
     def current_stream(self, array: Any, device: int) -> int:
         return 0
 
     def as_bytes(self, array: Any) -> Any:
-        """An array of one-byte items as uint8."""
+        """Return an array of one-byte items as uint8."""
         return array.view(np.uint8)
 
     def mark_written(self, array: Any) -> None:

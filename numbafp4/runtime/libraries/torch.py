@@ -96,7 +96,7 @@ class PyTorch(Library):
         return array.detach().view(torch.uint8)
 
     def mark_written(self, array: Any) -> None:
-        """So that autograd refuses a backward pass that saved the old values."""
+        """Make autograd refuse a backward pass that saved the old values."""
         torch.autograd.graph.increment_version(array)
 
 

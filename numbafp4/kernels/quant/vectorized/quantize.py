@@ -109,7 +109,7 @@ def quantize_rows(spec: "QuantizeRows", params: Params) -> None:
 
 @dataclass(frozen=True)
 class Source:
-    """How values are read and grouped. A block of `LARGEST` by `LARGEST` is a whole matrix."""
+    """Says how values are read and grouped. A block of `LARGEST` by `LARGEST` is a whole matrix."""
 
     floats: TileTransfer
     hadamard: bool

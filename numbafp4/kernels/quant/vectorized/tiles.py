@@ -122,7 +122,7 @@ def flattened(stack: Stack, itemsize: int, join_matrices: bool) -> Stack:
 
 @inline
 def is_inside(x: Matrices, tile: ThreadTile, row: Int) -> bool:
-    """Whether that one of the thread's four rows exists."""
+    """Say whether that one of the thread's four rows exists."""
     return i32(tile.row + row) < x.rows and tile.column < x.columns
 
 
