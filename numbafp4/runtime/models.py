@@ -25,7 +25,11 @@ class ModelQueue(SimulatorQueue):
         self.gpu = GPU(0, "instruction models", architecture, multiprocessors)
         self.allows_generic = allows_generic
         self.arrays: list[DeviceArray] = []
-        self.launched: list[str] = []
+        self.kernels: list[Kernel] = []
+
+    @property
+    def launched(self) -> list[str]:
+        return [kernel.name for kernel in self.kernels]
 
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         self.arrays.append(super().temporary(shape, dtype))
@@ -35,7 +39,7 @@ class ModelQueue(SimulatorQueue):
     def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
         if not blocks:
             return
-        self.launched.append(kernel.name)
+        self.kernels.append(kernel)
         if any(isinstance(parameter, Pointer) and parameter.items for parameter in kernel.parameters):
             assert self.allows_generic, f"{kernel.name} is generic"
             function, values = kernel.for_python(params, simulated_argument)

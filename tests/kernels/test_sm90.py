@@ -10,6 +10,7 @@ import numbafp4_reference as reference
 from numbafp4.device.ptx import asynchronous, wgmma
 from numbafp4.device.ptx.machine import ModelFault
 from numbafp4.kernels.gemm import dispatch, sm80_tiles
+from numbafp4.kernels.gemm.epilogues import FloatEpilogue
 from numbafp4.kernels.gemm.pipeline import Pipeline
 from numbafp4.kernels.gemm.sm90_tiles import PROMOTING_TILES, TILES, Sm90Tile
 from numbafp4.operands import Packed, Weights
@@ -147,6 +148,16 @@ def test_a_cluster_whose_blocks_do_not_release_to_each_other_deadlocks(rng, monk
     monkeypatch.setattr(asynchronous, "barrier_arrive_in_pair", skipped)
     with pytest.raises(ModelFault, match="deadlock"):
         check(rng, SMALL_PAIR, [3], 2, 200)
+
+
+def test_a_forced_epilogue_is_never_dropped_in_silence(rng):
+    q = exact_operand(rng, (2, 64), "mxfp4")
+    with (
+        modelled("sm_90a", True),
+        dispatch.forced(Sm90Tile, FloatEpilogue),
+        pytest.raises(ValueError, match="forced"),
+    ):
+        nf.linear(np.ones(64), q, compute_dtype=np.float32, device="cuda")
 
 
 @pytest.mark.parametrize(

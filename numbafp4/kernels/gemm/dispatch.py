@@ -2,7 +2,7 @@
 
 import contextlib
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,23 +31,33 @@ Tile = Sm90Tile | Sm80Tile | SimtTile
 # Each run of a host `x` starts the copying threads again, which can take over a millisecond.
 _RUN_BYTES = 128 << 20
 _FAMILIES = {Sm90Tile: sm90, Sm80Tile: sm80, SimtTile: simt}
-_forced: ContextVar[tuple[Any, Tile | None]] = ContextVar("forced_kernel", default=(None, None))
 
 
-def forced(choice: Tile | type[Tile]) -> contextlib.AbstractContextManager[Any]:
+class _Forced(NamedTuple):
+    family: Any = None
+    tile: Tile | None = None
+    epilogue: type | None = None
+
+
+_NOTHING = _Forced()
+_forced: ContextVar[_Forced] = ContextVar("forced_kernel", default=_NOTHING)
+
+
+def forced(choice: Tile | type[Tile], epilogue: type | None = None) -> contextlib.AbstractContextManager[Any]:
     """Make the products inside use this tile, or any of this class, for tests and tuning.
 
     A product that the tile cannot serve raises ValueError. A class gives way to `simt` where only that can.
+    An `epilogue` is a subclass of `FloatEpilogue` to try in its place.
     """
-    is_class = isinstance(choice, type)
-    return overridden(_forced, (_FAMILIES[choice], None) if is_class else (_FAMILIES[type(choice)], choice))  # type: ignore
+    kind, tile = (choice, None) if isinstance(choice, type) else (type(choice), choice)
+    return overridden(_forced, _Forced(_FAMILIES[kind], tile, epilogue))
 
 
 def family_for(gpu: GPU, compute_dtype: np.dtype) -> Any:
     """Return the module of the kernel that serves the usual blocks."""
     if compute_dtype != BFLOAT16 or gpu.architecture not in ARCHITECTURES:
         return simt
-    return _forced.get()[0] or (sm90 if gpu.architecture in HOPPER else sm80)
+    return _forced.get().family or (sm90 if gpu.architecture in HOPPER else sm80)
 
 
 def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute_dtype: np.dtype) -> Any:
@@ -141,10 +151,10 @@ def _prepared(queue: Queue, weights: Weights) -> DeviceArray:
 
 
 def launch(queue: Queue, family: Any, product: Product) -> None:
-    chosen, tile = _forced.get()
-    if tile and family is not chosen:
-        raise ValueError(f"{tile} is forced, but only {family.DESCRIPTION} can serve this product")
+    chosen, tile, epilogue = _forced.get()
+    if (tile and family is not chosen) or (epilogue and family is simt):
+        raise ValueError(f"{tile or epilogue} is forced, but only {family.DESCRIPTION} can do this product")
     if family is simt:
         simt.multiply_grouped(queue, product, tile)  # type: ignore[arg-type]
     else:
-        family.launch(queue, plan_for(queue, product), tile)
+        family.launch(queue, plan_for(queue, product, epilogue), tile)

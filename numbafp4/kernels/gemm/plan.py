@@ -44,12 +44,12 @@ class Plan(NamedTuple):
     params: Params
 
 
-def plan_for(queue: Queue, product: Product) -> Plan:
+def plan_for(queue: Queue, product: Product, own_epilogue: type | None = None) -> Plan:
     """Plan a product, first converting `x` and the bias if the kernels cannot read them as they are."""
     x, layout, groups = product.x, product.layout, product.groups
     decoder, promotion = decoder_for(layout.codes, x.types), _promotion_for(product)
     scales_vary = promotion is not None and promotion != Promotion()
-    epilogue, out = _epilogue_for(queue, product, layout.spans > 0 and not scales_vary)
+    epilogue, out = _epilogue_for(queue, product, layout.spans > 0 and not scales_vary, own_epilogue)
     parts = Parts(decoder, epilogue, promotion, x.factors is not None and not scales_vary)
 
     k_tiles, channels = ceil_div(product.k, ATOM_K * decoder.k_atoms), layout.n_blocks * ATOM_N
@@ -104,7 +104,9 @@ def _promotion_for(product: Product) -> Promotion | None:
     return None if types == BF16 or types.scale or types.is_integer else Promotion()
 
 
-def _epilogue_for(queue: Queue, product: Product, has_channel_scales: bool) -> tuple[Any, Any]:
+def _epilogue_for(
+    queue: Queue, product: Product, has_channel_scales: bool, own: type | None
+) -> tuple[Any, Any]:
     """Return the epilogue and its params."""
     out, bias = product.out, product.bias
     if product.x.types.is_integer:
@@ -112,7 +114,7 @@ def _epilogue_for(queue: Queue, product: Product, has_channel_scales: bool) -> t
     if bias and bias.dtype not in epilogues.FLOAT_DTYPES:
         bias = convert.contiguous(queue, bias, FLOAT32)
     packs_pairs = out.dtype.itemsize == 2 and out.shape[-1] % 2 == 0 and out.pointer % 4 == 0
-    epilogue = _EPILOGUES[product.activation](out.dtype, has_channel_scales, packs_pairs)
+    epilogue = (own or _EPILOGUES[product.activation])(out.dtype, has_channel_scales, packs_pairs)
     bias_dtype = epilogues.FLOAT_DTYPES.index(bias.dtype) if bias else 0
     return epilogue, epilogues.FloatOutput(out, bias, bias_dtype, product.bias_pitch)
 
