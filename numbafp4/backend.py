@@ -7,7 +7,7 @@ import numpy as np
 from numbafp4.arithmetic.swizzles import Layout
 from numbafp4.blocking import Blocking
 from numbafp4.formats import ElementFormat
-from numbafp4.operands import Packed, Weights
+from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.rounding import Rounding
 from numbafp4.schemes import Shape
 
@@ -55,7 +55,7 @@ class Backend(Protocol[Input, Output]):
     def prepare(self, weights: Weights, out: Output) -> None: ...
 
     def multiply(
-        self, x: Input | Packed, weights: Weights, groups: Input | None, compute_dtype: np.dtype, out: Output
+        self, x: Input | Packed, weights: Weights, groups: Input | None, compute: Compute, out: Output
     ) -> None:
         """Multiply `[..., K]` by each row's expert, or by the only one if there are no `groups`.
 
@@ -69,7 +69,7 @@ class Backend(Protocol[Input, Output]):
         shares: Input,
         layers: tuple[Weights, Weights],
         activation: str,
-        compute_dtype: np.dtype,
+        compute: Compute,
         out: Output,
     ) -> None:
         """Run a whole mixture-of-experts layer."""

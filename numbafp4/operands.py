@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT8, FLOAT32
 from numbafp4.blocking import Blocking
+from numbafp4.formats import BLOCK_FORMATS
 from numbafp4.runtime.views import DeviceArray, is_contiguous
 from numbafp4.schemes import Shape
 
@@ -48,13 +50,34 @@ class Weights(NamedTuple):
         return self._replace(stored=Packed(self.blocking, *[part[None,] for part in self.stored.parts]))
 
 
+class Compute(NamedTuple):
+    """A product's arithmetic: what `x` is rounded to, and whether other rows may change the order of sums."""
+
+    dtype: np.dtype = BFLOAT16
+    batch_invariant: bool = False
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == FLOAT8
+
+    @property
+    def held_as(self) -> np.dtype:
+        """The dtype of values between two kernels."""
+        return FLOAT32 if self.dtype == FLOAT32 else BFLOAT16
+
+
+def fp8_tokens(shape: tuple[int, ...], hadamard: bool) -> Blocking:
+    """Return how `x` is quantised for a product in FP8: with a scale for each token."""
+    return Blocking(BLOCK_FORMATS["fp8"], shape, "row", hadamard)
+
+
 class Workload(NamedTuple):
     """Products with any number of rows, whose code is to be compiled before they run."""
 
     layers: tuple[Blocking, ...]  # `[E, N, K]`: one for a product, and two for an expert layer
     activation: str | None
     x: np.dtype | Blocking
-    compute_dtype: np.dtype
+    compute: Compute
     out_dtype: np.dtype
     is_prepared: bool
 

@@ -24,6 +24,7 @@ from numbafp4.device.specialise import inline
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT_DTYPES = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
 
 SIGN = -(1 << 31)

@@ -14,6 +14,7 @@ from numbafp4.device.ptx.architectures import ARCHITECTURES
 from numbafp4.formats import block_format
 from numbafp4.ops.checks import float_dtype
 from numbafp4.ops.moe import check_activation
+from numbafp4.ops.placement import check_compute
 from numbafp4.ops.warm_up import build, workloads
 from numbafp4.runtime import cache, devices
 from numbafp4.runtime.queue import GPU
@@ -34,6 +35,7 @@ def warm_up(
     ] = None,
     dtype: Annotated[list[str], typer.Option(help="The activations' dtype.")] = ["bfloat16"],  # noqa: B006
     compute_dtype: Annotated[str, typer.Option(help="What products round them to.")] = "bfloat16",
+    batch_invariant: Annotated[bool, typer.Option(help="Warm the products that take this option.")] = False,
     activation: Annotated[
         list[str] | None, typer.Option(help=f"Also warm `moe`, with {' or '.join(ACTIVATIONS)}.")
     ] = None,
@@ -51,7 +53,8 @@ def warm_up(
     for layer in {dataclasses.replace(layer, shape=(_EXPERTS, _SIZE, _SIZE)) for layer in layers}:
         layers += [dataclasses.replace(layer, shape=(_EXPERTS, 2 * _SIZE, _SIZE)), layer]
     kinds = [float_dtype(name, "--dtype") for name in dtype]
-    cubins = build(gpu, workloads(layers, kinds, activations, None, compute_dtype, False), progress=True)
+    compute = check_compute(compute_dtype, batch_invariant)
+    cubins = build(gpu, workloads(layers, kinds, activations, None, compute, False), progress=True)
     _check_stored(cubins, gpu)
     compiled, seconds = sum(map(bool, cubins.values())), time.perf_counter() - start
     print(f"{len(cubins)} kernels for {gpu.architecture} are in {cache.directory()}")

@@ -9,7 +9,7 @@ from numbafp4.arithmetic.swizzles import Layout
 from numbafp4.blocking import Blocking, axis_last
 from numbafp4.cpu import dequantize, elements, gemm, modular, moe, packing, quantize
 from numbafp4.formats import ElementFormat
-from numbafp4.operands import Packed, Weights, stacked_products
+from numbafp4.operands import Compute, Packed, Weights, stacked_products
 from numbafp4.rounding import Rounding
 from numbafp4.schemes import Shape
 
@@ -71,9 +71,9 @@ class CpuBackend:
             target[...] = part
 
     def multiply(
-        self, x: Array | Packed, weights: Weights, groups: Array | None, compute_dtype: np.dtype, out: Array
+        self, x: Array | Packed, weights: Weights, groups: Array | None, compute: Compute, out: Array
     ) -> None:
-        gemm.multiply_grouped(x, weights, groups, out, compute_dtype)
+        gemm.multiply_grouped(x, weights, groups, out, compute)
 
     def run_experts(
         self,
@@ -82,11 +82,11 @@ class CpuBackend:
         shares: Array,
         layers: tuple[Weights, Weights],
         activation: str,
-        compute_dtype: np.dtype,
+        compute: Compute,
         out: Array,
     ) -> None:
         x, ids, shares, out = (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (x, ids, shares, out))
-        moe.run_layer(x, ids, shares, *layers, activation, out, compute_dtype)
+        moe.run_layer(x, ids, shares, *layers, activation, out, compute)
 
     def multiply_modular(
         self, a: Array, b: Array, stack: tuple[int, ...], shape: Shape, modulus: int, method: str, out: Array

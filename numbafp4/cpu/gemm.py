@@ -13,7 +13,9 @@ from numbafp4.cpu.dequantize import dequantize
 from numbafp4.cpu.gemm_loop import DTYPE_NUMBERS, PANEL_CHANNELS, TILE_ROWS, loop_for
 from numbafp4.cpu.panels import row_decoder
 from numbafp4.cpu.pieces import LOOP_DTYPES, read_only
-from numbafp4.operands import Packed, Weights
+from numbafp4.cpu.quantize import quantize
+from numbafp4.operands import Compute, Packed, Weights, fp8_tokens
+from numbafp4.rounding import Rounding
 from numbafp4.runtime.plan_cache import CAPACITY
 from numbafp4.runtime.threads import for_each, thread_count
 
@@ -34,10 +36,10 @@ class _Task(NamedTuple):
 class _Multiplier:
     """The loop and its constants for one kind of product. Finding them takes longer than a small one."""
 
-    def __init__(self, blocking: Blocking, is_float: bool, compute_dtype: np.dtype) -> None:
+    def __init__(self, blocking: Blocking, is_float: bool, compute: Compute) -> None:
         self.loop, self.rows_per_scale = loop_for(row_decoder(blocking)), blocking.rows_per_scale
         self.sizes = blocking.columns, blocking.block_columns, self.rows_per_scale
-        self.steps = int(is_float and blocking.hadamard), int(is_float and compute_dtype == BFLOAT16)
+        self.steps = int(is_float and blocking.hadamard), int(is_float and compute.dtype == BFLOAT16)
         self.most_rows = _ONE_TASK_MULTIPLIES // max(blocking.rows * blocking.columns, 1) - TILE_ROWS
 
     def run(self, x: np.ndarray, parts: tuple, bias: np.ndarray | None, out: np.ndarray, first: int) -> None:
@@ -76,6 +78,13 @@ def _tasks(offsets: np.ndarray, n: int, k: int) -> Iterator[_Task]:
                 yield _Task(expert, rows, slice(channel, min(channel + width, n)))
 
 
+def _in_fp8(x: np.ndarray, hadamard: bool) -> Packed:
+    blocking = fp8_tokens(x.shape, hadamard)
+    packed = Packed(blocking, *[np.empty(*part) for part in blocking.parts])
+    quantize(x, blocking, blocking.format.recipes[0], Rounding(), None, packed[1:])
+    return packed
+
+
 def _decoded(x: Packed) -> np.ndarray:
     """Return the values as they were quantised: rotated values stay rotated."""
     values = np.empty(x.blocking.shape, np.float32)
@@ -88,17 +97,19 @@ def multiply_grouped(
     weights: Weights,
     offsets: np.ndarray | None,
     out: np.ndarray,
-    compute_dtype: np.dtype,
+    compute: Compute,
 ) -> None:
     """Multiply `[..., K]`, of any strides, into `[..., N]`. With no `offsets` there is one expert."""
     if not out.size:
         return
+    if compute.is_fp8 and isinstance(x, np.ndarray):
+        x = _in_fp8(x, weights.blocking.hadamard)
     (blocking, packed, bias), is_float = weights, type(x) is not Packed
     assert isinstance(packed, Packed)
-    if (multiplier := _multipliers.get(key := (blocking.key, is_float, compute_dtype))) is None:
+    if (multiplier := _multipliers.get(key := (blocking.key, is_float, compute))) is None:
         if len(_multipliers) > CAPACITY:
             _multipliers.clear()
-        multiplier = _multipliers[key] = _Multiplier(blocking, is_float, compute_dtype)
+        multiplier = _multipliers[key] = _Multiplier(blocking, is_float, compute)
     values, (experts, n, k) = x if isinstance(x, np.ndarray) else _decoded(x), blocking.shape
     if out.ndim != 2:
         values, out = values.reshape(out.size // n, k), out.reshape(-1, n)

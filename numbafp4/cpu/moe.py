@@ -4,7 +4,7 @@ import numpy as np
 
 from numbafp4.arithmetic.activations import activation, pairing
 from numbafp4.cpu.gemm import multiply_grouped
-from numbafp4.operands import Weights
+from numbafp4.operands import Compute, Weights
 
 # Tokens go through in batches whose intermediate results take about this much.
 _BATCH_BYTES = 128 << 20
@@ -23,7 +23,7 @@ def run_layer(
     second: Weights,
     name: str,
     out: np.ndarray,
-    compute_dtype: np.dtype,
+    compute: Compute,
 ) -> None:
     """`x`, `ids`, `shares` and `out` have a row for each token."""
     (experts, n, width), top_k = second.blocking.shape, ids.shape[1]
@@ -34,9 +34,9 @@ def run_layer(
         order = np.argsort(chosen, axis=None, kind="stable")[np.count_nonzero(chosen < 0) :]
         offsets = np.searchsorted(chosen.ravel()[order], np.arange(experts + 1))
         hidden, outputs = (np.empty((len(order), size), np.float32) for size in (2 * width, n))
-        multiply_grouped(x[tokens][order // max(top_k, 1)], first, offsets, hidden, compute_dtype)
+        multiply_grouped(x[tokens][order // max(top_k, 1)], first, offsets, hidden, compute)
         activated = activate(hidden[:, ::step][:, :width], hidden[:, distance::step])
-        multiply_grouped(activated, second, offsets, outputs, compute_dtype)
+        multiply_grouped(activated, second, offsets, outputs, compute)
 
         rows, totals = np.empty(chosen.shape, np.int64), np.zeros((len(chosen), n), np.float32)
         rows.flat[order] = np.arange(len(order))

@@ -12,7 +12,7 @@ from numbafp4.kernels.gemm import dispatch, repack
 from numbafp4.kernels.modular import product as modular
 from numbafp4.kernels.quant import casts, convert
 from numbafp4.kernels.quant.generic import packing, swizzle
-from numbafp4.operands import Packed, Weights, stacked_products
+from numbafp4.operands import Compute, Packed, Weights, stacked_products
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray, View
@@ -72,16 +72,16 @@ class GpuBackend:
         x: View | Packed,
         weights: Weights,
         groups: View | None,
-        compute_dtype: np.dtype,
+        compute: Compute,
         out: DeviceArray,
     ) -> None:
         weights = weights.with_expert_axis()
         if isinstance(x, np.ndarray):
             assert not isinstance(groups, DeviceArray)
-            dispatch.multiply_from_host(self.queue, x, weights, groups, out, compute_dtype)
+            dispatch.multiply_from_host(self.queue, x, weights, groups, out, compute)
         else:
             x = self._resident_parts(x) if isinstance(x, Packed) else x
-            dispatch.multiply(self.queue, x, weights, groups, out, compute_dtype)
+            dispatch.multiply(self.queue, x, weights, groups, out, compute)
 
     def run_experts(
         self,
@@ -90,11 +90,11 @@ class GpuBackend:
         shares: View,
         layers: tuple[Weights, Weights],
         activation: str,
-        compute_dtype: np.dtype,
+        compute: Compute,
         out: DeviceArray,
     ) -> None:
         x, ids, shares = map(self._resident, (x, ids, shares))
-        moe.run_layer(self.queue, x, ids, shares, *layers, activation, out, compute_dtype)
+        moe.run_layer(self.queue, x, ids, shares, *layers, activation, out, compute)
 
     def multiply_modular(
         self,

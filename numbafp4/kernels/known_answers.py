@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 import numbafp4_reference as reference
-from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
+from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import Multiply
 from numbafp4.formats import MXFP4, BlockFormat, ElementFormat
-from numbafp4.operands import Packed, Weights
+from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.first_use import require
 from numbafp4.runtime.queue import Queue
@@ -69,7 +69,7 @@ def require_product(
         w, w_values = _operand(w_format, types, _CHANNELS, 1)
         x = Packed(x.blocking, *[None if part is None else queue.resident(part) for part in x[1:]])
         sums = queue.temporary((_ROWS, _CHANNELS), FLOAT32)
-        multiply(queue, x, Weights(w.blocking, w, None), None, sums, BFLOAT16)
+        multiply(queue, x, Weights(w.blocking, w, None), None, sums, Compute())
         with np.errstate(invalid="ignore"):
             expected = np.einsum("mk,nk->mn", x_values, w_values)
         return np.array_equal(queue.download(sums), expected, equal_nan=True)
@@ -87,7 +87,7 @@ def require_whole_sums(queue: Queue, multiply: Callable[..., None]) -> None:
         q, sums = reference.quantize(values, MXFP4.name), queue.temporary((1, 1), FLOAT32)
         blocking = Blocking(MXFP4, values.shape, 32, False)
         packed = Packed(blocking, queue.resident(q.data), queue.resident(q.scales))
-        multiply(queue, packed, Weights(blocking, packed, None), None, sums, BFLOAT16)
+        multiply(queue, packed, Weights(blocking, packed, None), None, sums, Compute())
         return queue.download(sums).item() == np.square(values, dtype=np.float64).sum()
 
     require(queue, "the exact sum of 4-bit multiplies", is_right)

@@ -41,7 +41,7 @@ def _record_product(backend: GpuBackend, workload: Workload, rows: int, integers
         inputs = [array((rows, k), kind), array((rows, k + 1), kind)[:, 1:]]
     for x, groups in itertools.product(inputs, (None, array((experts + 1,), integers))):
         out = array((rows, n), workload.out_dtype)
-        backend.multiply(x, _weights(backend, workload, layer), groups, workload.compute_dtype, out)
+        backend.multiply(x, _weights(backend, workload, layer), groups, workload.compute, out)
 
 
 def _record_layer(backend: GpuBackend, workload: Workload, rows: int, integers: np.dtype) -> None:
@@ -51,7 +51,7 @@ def _record_layer(backend: GpuBackend, workload: Workload, rows: int, integers: 
     x, out = array((rows, first.shape[2]), kind), array((rows, second.shape[1]), workload.out_dtype)
     for floats in (kind, FLOAT32):
         routing = array((rows, _TOP_K), integers), array((rows, _TOP_K), floats)
-        backend.run_experts(x, *routing, layers, str(workload.activation), workload.compute_dtype, out)
+        backend.run_experts(x, *routing, layers, str(workload.activation), workload.compute, out)
 
 
 def _weights(backend: GpuBackend, workload: Workload, layer: Blocking) -> Weights:

@@ -11,7 +11,7 @@ from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
 from numbafp4.operands import Weights
 from numbafp4.ops.checks import numbers
-from numbafp4.ops.placement import check_placement, product_dtypes
+from numbafp4.ops.placement import check_compute, check_placement, result_dtype
 from numbafp4.ops.weights import Projection
 from numbafp4.quantized import PreparedWeights, QuantizedArray
 from numbafp4.runtime.context import Operand
@@ -29,15 +29,16 @@ def moe(
     down_bias: Any = None,
     dtype: Any = None,
     compute_dtype: Any = ml_dtypes.bfloat16,
+    batch_invariant: bool = False,
     out: Any = None,
     device: Any = None,
     stream: Any = None,
 ) -> Any:
     """Send each token through its experts, and add up their weighted outputs.
 
-    `x` and the activation are rounded to `compute_dtype`, and a GPU holds the second product in it too.
-    With bfloat16 that costs a relative error of a few times 1e-3. All else is float32, and the last sum
-    is in the order of `expert_ids`. Every run gives the same bits.
+    `x` and the activation are rounded to `compute_dtype`. Unless that is float32, a GPU holds the
+    activation and the second product in bfloat16, which costs a relative error of a few times 1e-3. All else
+    is float32, and the last sum is in the order of `expert_ids`. Every run gives the same bits.
 
     Args:
         x: Tokens, `[..., K]`.
@@ -66,12 +67,14 @@ def moe(
         "expert_ids": expert_ids,
         "expert_weights": expert_weights,
     }
-    return run(_plan_moe, arrays, (activation, dtype, compute_dtype, device), out, device, stream)
+    return run(
+        _plan_moe, arrays, (activation, dtype, compute_dtype, batch_invariant, device), out, device, stream
+    )
 
 
 def _plan_moe(*arguments: Any) -> Plan:
-    x, gate_up, gate_up_bias, down, down_bias, expert_ids, expert_weights = arguments[:-4]
-    activation, dtype, compute_dtype, device = arguments[-4:]
+    x, gate_up, gate_up_bias, down, down_bias, expert_ids, expert_weights = arguments[:-5]
+    activation, dtype, compute_dtype, batch_invariant, device = arguments[-5:]
     check_activation(activation)
     tokens, ids, shares = (
         numbers(x, "x"),
@@ -81,7 +84,7 @@ def _plan_moe(*arguments: Any) -> Plan:
     first = Projection(gate_up, "gate_up", gate_up_bias, "gate_up_bias")
     second = Projection(down, "down", down_bias, "down_bias")
     _check_shapes(tokens, first, second, ids, shares)
-    dtype, compute_dtype = product_dtypes(tokens.view.dtype, dtype, compute_dtype)
+    dtype, compute = result_dtype(tokens.view.dtype, dtype), check_compute(compute_dtype, batch_invariant)
     up_blocking, down_blocking = first.blocking, second.blocking
 
     def work(backend: AnyBackend, *arrays: Any) -> None:
@@ -89,9 +92,9 @@ def _plan_moe(*arguments: Any) -> Plan:
         if isinstance(ids, np.ndarray):
             _check_ids(ids, up_blocking.shape[0])
         layers = Weights(up_blocking, gate_up, gate_up_bias), Weights(down_blocking, down, down_bias)
-        backend.run_experts(x, ids, shares, layers, activation, compute_dtype, out)
+        backend.run_experts(x, ids, shares, layers, activation, compute, out)
 
-    is_large = check_placement(tokens, [first, second], [ids, shares], ids.view.size, device)
+    is_large = check_placement(tokens, [first, second], [ids, shares], ids.view.size, compute, device)
     return Plan([((*tokens.view.shape[:-1], second.shape[1]), dtype)], work, worth_a_gpu=is_large)
 
 

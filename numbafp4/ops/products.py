@@ -12,7 +12,7 @@ from numbafp4.calls.run import run
 from numbafp4.operands import Weights
 from numbafp4.ops.checks import numbers
 from numbafp4.ops.groups import check_groups, host_offsets
-from numbafp4.ops.placement import check_placement, product_dtypes
+from numbafp4.ops.placement import check_compute, check_placement, result_dtype
 from numbafp4.ops.weights import Projection
 from numbafp4.quantized import PreparedWeights, QuantizedArray
 from numbafp4.runtime.context import Operand
@@ -26,6 +26,7 @@ def linear(
     *,
     dtype: Any = None,
     compute_dtype: Any = ml_dtypes.bfloat16,
+    batch_invariant: bool = False,
     out: Any = None,
     device: Any = None,
     stream: Any = None,
@@ -41,7 +42,10 @@ def linear(
         w: Weights in any block format, `[N, K]`: a QuantizedArray, or PreparedWeights.
         bias: `[N]`, added in float32.
         dtype: The result's. None is that of `x`, or float32 for integers, float64 and a QuantizedArray.
-        compute_dtype: What `x` is rounded to: bfloat16, or float32, which gives up the tensor cores.
+        compute_dtype: What `x` is rounded to: bfloat16; float32, which gives up the tensor cores; or
+            `"e4m3"`, as by `quantize(x, "fp8", block="row")`, at a relative error of about 3e-2. That runs
+            MXFP4 weights on Hopper's FP8 tensor cores, whose sums keep fewer bits.
+        batch_invariant: Whether a row's bits must not depend on the other rows or their number.
         out: A contiguous array to hold the result, on `x`'s device.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`. None is where the operands are, except that a large
             product of host arrays goes to a GPU if there is one.
@@ -51,20 +55,22 @@ def linear(
         `[..., N]`, where `x` was and as the same kind of array.
     """
     arrays = {"x": x, "w": w, "bias": bias}
-    return run(_plan_linear, arrays, (dtype, compute_dtype, device), out, device, stream)
+    return run(_plan_linear, arrays, (dtype, compute_dtype, batch_invariant, device), out, device, stream)
 
 
-def _plan_linear(x: Any, w: Any, bias: Any, dtype: Any, compute_dtype: Any, device: Any) -> Plan:
+def _plan_linear(
+    x: Any, w: Any, bias: Any, dtype: Any, compute_dtype: Any, invariant: Any, device: Any
+) -> Plan:
     layer = Projection(w, "w", bias)
     if len(w.shape) != 2:
         raise ValueError(f"w has shape {w.shape}, but linear takes [N, K]; grouped_gemm takes [E, N, K]")
     (home, shape), blocking = _check_activations(x, layer, is_grouped=False), layer.blocking
-    dtype, compute_dtype = product_dtypes(home.view.dtype, dtype, compute_dtype)
+    dtype, compute = result_dtype(home.view.dtype, dtype), check_compute(compute_dtype, invariant)
 
     def work(backend: AnyBackend, x: Any, w: Any, bias: Any, out: View) -> None:
-        backend.multiply(x, Weights(blocking, w, bias), None, compute_dtype, out)
+        backend.multiply(x, Weights(blocking, w, bias), None, compute, out)
 
-    is_large = check_placement(home, [layer], [], math.prod(shape[:-1]), device)
+    is_large = check_placement(home, [layer], [], math.prod(shape[:-1]), compute, device)
     return Plan([((*shape[:-1], w.shape[0]), dtype)], work, worth_a_gpu=is_large)
 
 
@@ -77,6 +83,7 @@ def grouped_gemm(
     bias: Any = None,
     dtype: Any = None,
     compute_dtype: Any = ml_dtypes.bfloat16,
+    batch_invariant: bool = False,
     out: Any = None,
     device: Any = None,
     stream: Any = None,
@@ -96,25 +103,35 @@ def grouped_gemm(
     that exist, so wrong ones never reach outside the arrays, and rows past the last are left unwritten.
     """
     arrays = {"x": x, "w": w, "bias": bias, "counts": counts, "offsets": offsets}
-    return run(_plan_grouped_gemm, arrays, (dtype, compute_dtype, device), out, device, stream)
+    return run(
+        _plan_grouped_gemm, arrays, (dtype, compute_dtype, batch_invariant, device), out, device, stream
+    )
 
 
 def _plan_grouped_gemm(
-    x: Any, w: Any, bias: Any, counts: Any, offsets: Any, dtype: Any, compute_dtype: Any, device: Any
+    x: Any,
+    w: Any,
+    bias: Any,
+    counts: Any,
+    offsets: Any,
+    dtype: Any,
+    compute_dtype: Any,
+    invariant: Any,
+    device: Any,
 ) -> Plan:
     layer = Projection(w, "w", bias)
     if len(w.shape) != 3:
         raise ValueError(f"w has shape {w.shape}, but grouped_gemm takes [E, N, K]; linear takes [N, K]")
     routing = check_groups(counts, offsets, w.shape[0])
-    home, (rows, _) = _check_activations(x, layer, is_grouped=True)
-    (dtype, compute_dtype), blocking = product_dtypes(home.view.dtype, dtype, compute_dtype), layer.blocking
+    (home, (rows, _)), blocking = _check_activations(x, layer, is_grouped=True), layer.blocking
+    dtype, compute = result_dtype(home.view.dtype, dtype), check_compute(compute_dtype, invariant)
 
     def work(backend: AnyBackend, x: Any, w: Any, bias: Any, counts: Any, offsets: Any, out: View) -> None:
         groups, name = (offsets, "offsets") if counts is None else (counts, "counts")
         groups = host_offsets(groups, name, rows) if isinstance(groups, np.ndarray) else groups
-        backend.multiply(x, Weights(blocking, w, bias), groups, compute_dtype, out)
+        backend.multiply(x, Weights(blocking, w, bias), groups, compute, out)
 
-    is_large = check_placement(home, [layer], [routing], rows, device)
+    is_large = check_placement(home, [layer], [routing], rows, compute, device)
     return Plan([((rows, w.shape[1]), dtype)], work, worth_a_gpu=is_large)
 
 

@@ -13,10 +13,10 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.cpu.gemm_loop import loop_for
 from numbafp4.cpu.panels import row_decoder
-from numbafp4.operands import Workload
+from numbafp4.operands import Compute, Workload
 from numbafp4.ops.checks import float_dtype
 from numbafp4.ops.moe import check_activation
-from numbafp4.ops.placement import product_dtypes
+from numbafp4.ops.placement import check_compute, result_dtype
 from numbafp4.ops.weights import Projection
 from numbafp4.quantized import PreparedWeights, QuantizedArray
 from numbafp4.runtime import devices
@@ -29,6 +29,7 @@ def warm_up(
     activation: str | None = None,
     dtype: Any = None,
     compute_dtype: Any = ml_dtypes.bfloat16,
+    batch_invariant: bool = False,
     device: Any = None,
     progress: bool = True,
 ) -> None:
@@ -40,13 +41,14 @@ def warm_up(
         weights: For `linear` or `grouped_gemm`. Two neighbours that fit `moe` are warmed for that too.
         like: The dtype that `x` will have, or a QuantizedArray like it, or a list of these.
         activation: That of `moe`. None warms each.
-        dtype, compute_dtype: As the products will be given them.
+        dtype, compute_dtype, batch_invariant: As the products will be given them.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`. None is wherever the products can run without one.
         progress: Whether to show a progress bar, in a terminal or a notebook.
     """
     layers = [Projection(w, f"weights[{index}]") for index, w in enumerate(weights)]
     kinds = [_kind_of(x) for x in (like if isinstance(like, list | tuple) else [like])]
     activations = ACTIVATIONS if activation is None else (check_activation(activation),)
+    compute = check_compute(compute_dtype, batch_invariant)
     gpus = [_gpus_for(layer.operands[0].device, device) for layer in layers]
     for gpu in set().union(*gpus):
         own = [layer for layer, wanted in zip(layers, gpus, strict=True) if gpu in wanted]
@@ -56,7 +58,7 @@ def warm_up(
         elif not compat.SIMULATED:
             are_prepared = all(layer.is_prepared and layer.operands[0].device == gpu for layer in own)
             blockings = [layer.blocking for layer in own]
-            work = workloads(blockings, kinds, activations, dtype, compute_dtype, are_prepared)
+            work = workloads(blockings, kinds, activations, dtype, compute, are_prepared)
             with devices.open_queue(gpu) as queue:
                 for kernel, cubin in build(queue.gpu, work, progress).items():
                     queue.load(kernel, cubin)
@@ -67,7 +69,7 @@ def workloads(
     kinds: Iterable[np.dtype | Blocking],
     activations: Iterable[str],
     dtype: Any,
-    compute_dtype: Any,
+    compute: Compute,
     are_prepared: bool,
 ) -> Iterator[Workload]:
     pairs = {
@@ -77,7 +79,7 @@ def workloads(
     }
     for x in kinds:
         is_float = isinstance(x, np.dtype)
-        out_dtype, compute = product_dtypes(x if isinstance(x, np.dtype) else FLOAT32, dtype, compute_dtype)
+        out_dtype = result_dtype(x if isinstance(x, np.dtype) else FLOAT32, dtype)
         for layer in set(layers):
             yield Workload((layer,), None, x, compute, out_dtype, are_prepared)
         for pair, activation in itertools.product(pairs if is_float else (), activations):

@@ -1,9 +1,12 @@
 """The products on tensors. They go through their operators only if PyTorch has to see the call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import numbafp4 as nf
+from numbafp4.ops.placement import check_compute
 from numbafp4.torch import operators
 from numbafp4.torch.tracing import is_watched
 from numbafp4.torch.weights import Weights
@@ -15,12 +18,22 @@ def linear(
     bias: Tensor | None = None,
     *,
     dtype: torch.dtype | None = None,
-    compute_dtype: torch.dtype = torch.bfloat16,
+    compute_dtype: Any = torch.bfloat16,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Do `numbafp4.linear` on tensors."""
     if is_watched(x, bias) or not _is_beside(w, x):
-        return operators.linear(x, *_operands(w, "w"), bias, _result_dtype(x, dtype), compute_dtype)
-    return nf.linear(x, w._ready, bias, dtype=dtype, compute_dtype=compute_dtype, device=w._pinned_to)
+        arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
+        return operators.linear(x, *_operands(w, "w"), bias, *arithmetic)
+    return nf.linear(
+        x,
+        w._ready,
+        bias,
+        dtype=dtype,
+        compute_dtype=compute_dtype,
+        batch_invariant=batch_invariant,
+        device=w._pinned_to,
+    )
 
 
 def grouped_gemm(
@@ -31,14 +44,17 @@ def grouped_gemm(
     offsets: Tensor | None = None,
     bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
-    compute_dtype: torch.dtype = torch.bfloat16,
+    compute_dtype: Any = torch.bfloat16,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Do `numbafp4.grouped_gemm` on tensors."""
     if is_watched(x, counts, offsets, bias) or not _is_beside(w, x):
-        dtypes = _result_dtype(x, dtype), compute_dtype
-        return operators.grouped_gemm(x, *_operands(w, "w"), counts, offsets, bias, *dtypes)
-    options = {"dtype": dtype, "compute_dtype": compute_dtype, "device": w._pinned_to}
-    return nf.grouped_gemm(x, w._ready, counts=counts, offsets=offsets, bias=bias, **options)
+        arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
+        return operators.grouped_gemm(x, *_operands(w, "w"), counts, offsets, bias, *arithmetic)
+    options = {"dtype": dtype, "compute_dtype": compute_dtype, "batch_invariant": batch_invariant}
+    return nf.grouped_gemm(
+        x, w._ready, counts=counts, offsets=offsets, bias=bias, device=w._pinned_to, **options
+    )
 
 
 def moe(
@@ -52,15 +68,15 @@ def moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
-    compute_dtype: torch.dtype = torch.bfloat16,
+    compute_dtype: Any = torch.bfloat16,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Do `numbafp4.moe` on tensors."""
     routing, biases = (expert_ids, expert_weights), (gate_up_bias, down_bias)
     if is_watched(x, *routing, *biases) or not (_is_beside(gate_up, x) and _is_beside(down, x)):
         weights = (*_operands(gate_up, "gate_up"), *_operands(down, "down"))
-        return operators.moe(
-            x, *weights, *routing, activation, *biases, _result_dtype(x, dtype), compute_dtype
-        )
+        arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
+        return operators.moe(x, *weights, *routing, activation, *biases, *arithmetic)
     return nf.moe(
         x,
         gate_up._ready,
@@ -71,6 +87,7 @@ def moe(
         down_bias=down_bias,
         dtype=dtype,
         compute_dtype=compute_dtype,
+        batch_invariant=batch_invariant,
         device=down._pinned_to,
     )
 
@@ -88,5 +105,13 @@ def _operands(w: Weights, name: str) -> tuple[Tensor, str]:
     return w._prepared, w._layout
 
 
-def _result_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype or (x.dtype if x.dtype in (torch.bfloat16, torch.float16) else torch.float32)
+def _arithmetic(x: Tensor, dtype: torch.dtype | None, compute_dtype: Any, batch_invariant: bool) -> tuple:
+    """Return an operator's last three arguments."""
+    dtype = dtype or (x.dtype if x.dtype in (torch.bfloat16, torch.float16) else torch.float32)
+    is_torch = isinstance(compute_dtype, torch.dtype)
+    return dtype, compute_dtype if is_torch else getattr(torch, _name_of(compute_dtype)), batch_invariant
+
+
+@torch.compiler.assume_constant_result
+def _name_of(compute_dtype: Any) -> str:
+    return check_compute(compute_dtype, False).dtype.name

@@ -42,9 +42,17 @@ def _empty(x: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
 
 @torch.library.custom_op("numbafp4::linear", mutates_args=())
 def linear(
-    x: Tensor, w: Tensor, layout: str, bias: Tensor | None, dtype: torch.dtype, compute_dtype: torch.dtype
+    x: Tensor,
+    w: Tensor,
+    layout: str,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    compute_dtype: torch.dtype,
+    batch_invariant: bool = False,
 ) -> Tensor:
-    return nf.linear(x, _prepared(w, layout, x), bias, **_options(x, layout, dtype, compute_dtype))
+    return nf.linear(
+        x, _prepared(w, layout, x), bias, **_options(x, layout, dtype, compute_dtype, batch_invariant)
+    )
 
 
 @torch.library.custom_op("numbafp4::grouped_gemm", mutates_args=())
@@ -57,8 +65,9 @@ def grouped_gemm(
     bias: Tensor | None,
     dtype: torch.dtype,
     compute_dtype: torch.dtype,
+    batch_invariant: bool = False,
 ) -> Tensor:
-    options = _options(x, layout, dtype, compute_dtype)
+    options = _options(x, layout, dtype, compute_dtype, batch_invariant)
     return nf.grouped_gemm(x, _prepared(w, layout, x), counts=counts, offsets=offsets, bias=bias, **options)
 
 
@@ -76,21 +85,25 @@ def moe(
     down_bias: Tensor | None,
     dtype: torch.dtype,
     compute_dtype: torch.dtype,
+    batch_invariant: bool = False,
 ) -> Tensor:
     weights = _prepared(gate_up, gate_up_layout, x), _prepared(down, layout, x)
     options = {
         "gate_up_bias": gate_up_bias,
         "down_bias": down_bias,
-        **_options(x, layout, dtype, compute_dtype),
+        **_options(x, layout, dtype, compute_dtype, batch_invariant),
     }
     return nf.moe(x, *weights, expert_ids, expert_weights, activation=activation, **options)
 
 
-def _options(x: Tensor, layout: str, dtype: torch.dtype, compute_dtype: torch.dtype) -> dict[str, Any]:
+def _options(
+    x: Tensor, layout: str, dtype: torch.dtype, compute_dtype: torch.dtype, batch_invariant: bool
+) -> dict[str, Any]:
     """A CPU tensor's product stays on the CPU, however large."""
     return {
         "dtype": dtype,
         "compute_dtype": compute_dtype,
+        "batch_invariant": batch_invariant,
         "out": _empty(x, layout, dtype),
         "device": None if x.is_cuda else "cpu",
     }
@@ -115,8 +128,8 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _no_gradient.register_fake(lambda gradient, like: torch.empty_like(like))
-linear.register_fake(lambda x, w, layout, *rest: _empty(x, layout, rest[-2]))
-grouped_gemm.register_fake(lambda x, w, layout, *rest: _empty(x, layout, rest[-2]))
-moe.register_fake(lambda x, gate_up, gate_up_layout, down, layout, *rest: _empty(x, layout, rest[-2]))
+linear.register_fake(lambda x, w, layout, bias, dtype, *_: _empty(x, layout, dtype))
+grouped_gemm.register_fake(lambda x, w, layout, counts, offsets, bias, dtype, *_: _empty(x, layout, dtype))
+moe.register_fake(lambda x, gate_up, gate_up_layout, down, layout, *rest: _empty(x, layout, rest[5]))
 for _operator in (linear, grouped_gemm, moe):
     _operator.register_autograd(_backward, setup_context=_remember_inputs)

@@ -5,13 +5,22 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from numbafp4_reference.blocks import dequantize, quantize
+
+
+def _rounded(x: Any, compute_dtype: Any) -> np.ndarray:
+    """`"e4m3"` has a scale for each row."""
+    x = np.asarray(x).astype(np.float32)
+    if isinstance(compute_dtype, str) and compute_dtype == "e4m3":
+        return dequantize(quantize(x, "fp8", block="row"))
+    return x.astype(compute_dtype)
+
 
 @np.errstate(all="ignore")
 def linear(
     x: Any, weights: np.ndarray, bias: Any = None, *, compute_dtype: Any = ml_dtypes.bfloat16
 ) -> np.ndarray:
-    rounded = np.asarray(x).astype(np.float32).astype(compute_dtype).astype(np.float64)
-    product = rounded @ weights.astype(np.float64).T
+    product = _rounded(x, compute_dtype).astype(np.float64) @ weights.astype(np.float64).T
     return product if bias is None else product + np.asarray(bias).astype(np.float32)
 
 

@@ -7,7 +7,7 @@ import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.kernels.gemm import dispatch
 from numbafp4.kernels.gemm.sm80_tiles import PROMOTING_TILES, TILES
-from numbafp4.operands import Packed, Weights
+from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.runtime.models import modelled
 from tests.support import (
     BFLOAT16,
@@ -88,7 +88,7 @@ def test_activations_in_the_epilogue(rng, activation, format, block, width):
     with modelled("sm_80", allows_generic=True) as queue, dispatch.forced(TILES[3]):
         weights = Weights(q._blocking, Packed(q._blocking, q.data, q.scales), bias)
         y = queue.resident(out)
-        dispatch.multiply(queue, queue.resident(x), weights, None, y, BFLOAT16, activation)
+        dispatch.multiply(queue, queue.resident(x), weights, None, y, Compute(), activation)
         queue.download(y, out)
     layers, ids = (reference.dequantize(q), np.eye(width)[None]), np.zeros((11, 1), int)
     options = {"activation": activation, "gate_up_bias": bias, "compute_dtype": np.float32}

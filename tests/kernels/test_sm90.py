@@ -13,7 +13,7 @@ from numbafp4.kernels.gemm import dispatch, sm80_tiles
 from numbafp4.kernels.gemm.epilogues import FloatEpilogue
 from numbafp4.kernels.gemm.pipeline import Pipeline
 from numbafp4.kernels.gemm.sm90_tiles import PROMOTING_TILES, TILES, Sm90Tile
-from numbafp4.operands import Packed, Weights
+from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.runtime.models import modelled
 from tests.support import (
     BFLOAT16,
@@ -85,7 +85,7 @@ def test_swiglu_reads_both_halves_of_the_weights_and_their_scales(rng):
     with modelled("sm_90a", allows_generic=True) as queue, dispatch.forced(SMALL):
         y, weights = queue.temporary((3, 16), np.float32), Packed(q._blocking, q.data, q.scales)
         dispatch.multiply(
-            queue, queue.resident(x), Weights(q._blocking, weights, None), None, y, BFLOAT16, "swiglu"
+            queue, queue.resident(x), Weights(q._blocking, weights, None), None, y, Compute(), "swiglu"
         )
     layers, ids = (reference.dequantize(q), np.eye(16)[None]), np.zeros((3, 1), int)
     expected = reference.moe(x, *layers, ids, ids + 1, activation="swiglu", compute_dtype=np.float32)

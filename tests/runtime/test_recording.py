@@ -5,7 +5,7 @@ import pytest
 
 from numbafp4.blocking import Blocking
 from numbafp4.formats import MXFP4
-from numbafp4.operands import Packed, Weights
+from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.runtime.kernel import TensorMap
 from numbafp4.runtime.queue import GPU
 from numbafp4.runtime.recording import RecordingQueue, Symbol, SymbolicAddress, resolved
@@ -26,10 +26,10 @@ def test_a_product_is_listed_with_no_gpu(architecture):
     queue, blocking = recorder(architecture), Blocking(MXFP4, (1, 64, 128), 32, False)
     weights = Weights(blocking, queue.temporary((repack.size_of(blocking),), np.uint8), None)
     out = queue.temporary((64, 64), BFLOAT16)
-    dispatch.multiply(queue, queue.temporary((64, 128), BFLOAT16), weights, None, out, BFLOAT16)
+    dispatch.multiply(queue, queue.temporary((64, 128), BFLOAT16), weights, None, out, Compute())
     assert len(queue.kernels) == 1
     parts = [queue.temporary(shape, np.uint8) for shape in (blocking.data_shape, blocking.scales_shape)]
-    dispatch.multiply(queue, Packed(blocking, *parts), weights, None, out, BFLOAT16)
+    dispatch.multiply(queue, Packed(blocking, *parts), weights, None, out, Compute())
     assert len(queue.kernels) > 2
 
 

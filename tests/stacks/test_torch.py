@@ -57,6 +57,20 @@ def test_the_operators(fast_device, rng, compiled):
         model.check(run(*arguments), *arguments)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("spelling", ["e4m3", torch.float8_e4m3fn])
+def test_the_options_of_the_arithmetic(fast_device, rng, compiled, spelling):
+    q, x = exact_operand(rng, (24, 64), "mxfp4"), rng.standard_normal((5, 64), np.float32)
+    w = nft.Weights(q, device=fast_device)
+
+    def product(x):
+        return nft.linear(x, w, compute_dtype=spelling, batch_invariant=True)
+
+    run = torch.compile(product, fullgraph=True, backend="eager") if compiled else product
+    y = run(torch.from_numpy(x).to(fast_device)).cpu().numpy()
+    assert_near(y, reference.linear(x, reference.dequantize(q), compute_dtype="e4m3"), 1e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_cuda_graph(rng, compiled):

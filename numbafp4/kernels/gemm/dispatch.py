@@ -20,7 +20,7 @@ from numbafp4.kernels.gemm.simt import SimtTile
 from numbafp4.kernels.gemm.sm80_tiles import Sm80Tile
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile
 from numbafp4.kernels.quant.convert import contiguous, copy
-from numbafp4.operands import Packed, Weights
+from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.runtime import first_use
 from numbafp4.runtime.plan_cache import overridden
 from numbafp4.runtime.queue import GPU, Queue
@@ -55,20 +55,20 @@ def forced(choice: Tile | type[Tile], epilogue: type | None = None) -> contextli
 
 def family_for(gpu: GPU, compute_dtype: np.dtype) -> Any:
     """Return the module of the kernel that serves the usual blocks."""
-    if compute_dtype != BFLOAT16 or gpu.architecture not in ARCHITECTURES:
+    if compute_dtype == FLOAT32 or gpu.architecture not in ARCHITECTURES:
         return simt
     return _forced.get().family or (sm90 if gpu.architecture in HOPPER else sm80)
 
 
-def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute_dtype: np.dtype) -> Any:
+def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Compute) -> Any:
     is_usual = weights.blocking.columns and tokens.suits_tensor_cores(x, layout_of(weights.blocking))
-    return family_for(gpu, compute_dtype) if is_usual else simt
+    return family_for(gpu, compute.dtype) if is_usual else simt
 
 
-def can_fuse(gpu: GPU, x: DeviceArray, weights: Weights, compute_dtype: np.dtype, activation: str) -> bool:
+def can_fuse(gpu: GPU, x: DeviceArray, weights: Weights, compute: Compute, activation: str) -> bool:
     """Say whether the product's epilogue can apply the activation. Halves of N must not share a warp."""
     has_partners = activation == GPT_OSS or weights.blocking.shape[1] % (2 * WARP_N) == 0
-    return has_partners and family_of(gpu, x, weights, compute_dtype) is not simt
+    return has_partners and family_of(gpu, x, weights, compute) is not simt
 
 
 def multiply(
@@ -77,7 +77,7 @@ def multiply(
     weights: Weights,
     groups: View | None,
     out: DeviceArray,
-    compute_dtype: np.dtype,
+    compute: Compute,
     activation: str | None = None,
 ) -> None:
     """Weights and groups on the host are copied to the GPU. An `activation` must be one that `can_fuse`."""
@@ -85,11 +85,13 @@ def multiply(
         return
     blocking, bias, prepared = weights.blocking, weights.bias, _prepared(queue, weights)
     layout, (_, n, k) = layout_of(blocking), blocking.shape
-    family = family_of(queue.gpu, x, weights, compute_dtype)
+    if compute.is_fp8 and k and not isinstance(x, Packed):
+        x = tokens.in_fp8(queue, x, blocking.hadamard)
+    family = family_of(queue.gpu, x, weights, compute)
     if not isinstance(x, Packed):
         values = tokens.rotated(queue, x) if blocking.hadamard else x
         is_ready = family is not simt or values.dtype == BFLOAT16
-        operand = Tokens(values if is_ready else contiguous(queue, values, compute_dtype))
+        operand = Tokens(values if is_ready else contiguous(queue, values, compute.held_as))
     elif family is simt:
         operand = Tokens(tokens.decoded(queue, x, FLOAT32))
     else:
@@ -103,11 +105,10 @@ def multiply(
     sums = out if family is simt or out.dtype in FLOAT_DTYPES else queue.temporary(out.shape, FLOAT32)
     if sums is not out:
         copy(queue, out, sums)  # rows that no expert has must come back unchanged
-    launch(
-        queue,
-        family,
-        Product(operand, prepared, layout, resident[0], resident[1], sums, rows, n, k, activation),
+    product = Product(
+        operand, prepared, layout, resident[0], resident[1], sums, rows, n, k, activation, compute
     )
+    launch(queue, family, product)
     if sums is not out:
         copy(queue, sums, out)
 
@@ -118,12 +119,12 @@ def multiply_from_host(
     weights: Weights,
     offsets: np.ndarray | None,
     out: DeviceArray,
-    compute_dtype: np.dtype,
+    compute: Compute,
 ) -> None:
     """A large `x` goes up a run of rows at a time, and each is copied while the last is multiplied."""
     run_count = ceil_div(x.nbytes, _RUN_BYTES)
     if run_count < 2 or not x.flags.c_contiguous:
-        multiply(queue, queue.resident(x), weights, offsets, out, compute_dtype)
+        multiply(queue, queue.resident(x), weights, offsets, out, compute)
         return
     x = x.reshape(-1, x.shape[-1])
     out, step = out.reinterpret((len(x), out.shape[-1])), max(ceil_div(len(x), run_count * 256), 4) * 256
@@ -139,7 +140,7 @@ def multiply_from_host(
     staged = queue.temporary((step, x.shape[1]), x.dtype.newbyteorder("="))
     for index, (first, end) in enumerate(runs):
         queue.upload(rows := staged[: end - first,], x[first:end])
-        multiply(queue, rows, weights, table and table[index,], out[first:end,], compute_dtype)
+        multiply(queue, rows, weights, table and table[index,], out[first:end,], compute)
 
 
 def _prepared(queue: Queue, weights: Weights) -> DeviceArray:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels.gemm.layout import Layout
+from numbafp4.operands import Compute
 from numbafp4.runtime.views import DeviceArray
 
 
@@ -30,7 +31,8 @@ class Product(NamedTuple):
     rows: int
     n: int
     k: int
-    activation: str | None
+    activation: str | None = None
+    compute: Compute = Compute()
 
     @property
     def has_counts(self) -> bool:

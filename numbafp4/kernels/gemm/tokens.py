@@ -15,7 +15,8 @@ from numbafp4.kernels.gemm.product import Tokens
 from numbafp4.kernels.gemm.scaled_rows import scaled_rows
 from numbafp4.kernels.quant import casts, convert
 from numbafp4.kernels.quant.generic import hadamard
-from numbafp4.operands import Packed
+from numbafp4.operands import Packed, fp8_tokens
+from numbafp4.rounding import Rounding
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -49,6 +50,13 @@ def rotated(queue: Queue, x: DeviceArray) -> DeviceArray:
     convert.copy(queue, x, values)
     hadamard.rotate(queue, values, back=False)
     return values
+
+
+def in_fp8(queue: Queue, x: DeviceArray, hadamard: bool) -> Packed:
+    blocking = fp8_tokens(x.shape, hadamard)
+    packed = Packed(blocking, *[queue.temporary(*part) for part in blocking.parts])
+    casts.quantize(queue, x, blocking.format.recipes[0], Rounding(), None, packed)
+    return packed
 
 
 def decoded(queue: Queue, x: Packed, dtype: np.dtype = FLOAT32) -> DeviceArray:

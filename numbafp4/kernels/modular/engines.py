@@ -15,7 +15,7 @@ from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, HEADER_BYTES, K_TILE_BY
 from numbafp4.kernels.gemm.product import Product, Tokens
 from numbafp4.kernels.modular.join import Table, fill_table, join
 from numbafp4.kernels.modular.split import ATOM_RUNS, RUN, ByteAtoms, ByteRows, NibbleRows, Planes, split
-from numbafp4.operands import Packed, Weights
+from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.runtime.kernel import INT32, INT64
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -92,7 +92,7 @@ class Int8(Engine):
         groups = self.table.counts[:experts,] if experts > 1 else None
         moduli = self.table.moduli if sums.dtype == _BYTE else None
         tokens, (rows, n), k = Tokens(x, Multiply(name, name)), sums.shape, x.shape[1]
-        product = Product(tokens, self.weights, self.layout, groups, moduli, sums, rows, n, k, None)
+        product = Product(tokens, self.weights, self.layout, groups, moduli, sums, rows, n, k)
         dispatch.launch(self.queue, dispatch.family_for(self.queue.gpu, BFLOAT16), product)
 
     def _rows(self, a: DeviceArray) -> DeviceArray:
@@ -123,7 +123,7 @@ class Fp4(Engine):
         m, digits, runs = a.shape[0], self.scheme.digits, self.k // RUN
         x = self._split("a", a, Planes(m, self.k, digits * runs, runs), m)
         sums = self.array("sums", (m, digits * self.n), FLOAT32)
-        dispatch.multiply(self.queue, x, self.weights, None, sums, BFLOAT16)
+        dispatch.multiply(self.queue, x, self.weights, None, sums, Compute())
         join(self.queue, sums.reinterpret((m, digits, self.n)), self.scheme, self.table, out, adds)
 
     def _split(self, name: str, matrix: DeviceArray, planes: Planes, rows: int) -> Packed:

@@ -1,12 +1,10 @@
 """The expert layer on a GPU: sort, two products and a weighted sum, all in stream order."""
 
-import numpy as np
-
 from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.kernels.gemm import dispatch
 from numbafp4.kernels.moe import mixing, routing
 from numbafp4.kernels.quant.convert import contiguous
-from numbafp4.operands import Weights
+from numbafp4.operands import Compute, Weights
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -20,7 +18,7 @@ def run_layer(
     second: Weights,
     activation: str,
     out: DeviceArray,
-    compute_dtype: np.dtype,
+    compute: Compute,
 ) -> None:
     if not ids.size or not out.size:
         queue.fill(out, 0)
@@ -28,20 +26,20 @@ def run_layer(
     (experts, n, width), rows = second.blocking.shape, ids.size
     # Values that will be rotated are rounded only after that.
     x_dtype, hidden_dtype = (
-        FLOAT32 if layer.blocking.hadamard else compute_dtype for layer in (first, second)
+        FLOAT32 if layer.blocking.hadamard else compute.held_as for layer in (first, second)
     )
     # Allocated first: in a graph, an allocation between two kernels keeps them from overlapping.
     activated, outputs = (
         queue.temporary((rows, width), hidden_dtype),
-        queue.temporary((rows, n), compute_dtype),
+        queue.temporary((rows, n), compute.held_as),
     )
-    x, ids = contiguous(queue, x, x_dtype), contiguous(queue, ids)
+    x, ids = contiguous(queue, x, None if compute.is_fp8 else x_dtype), contiguous(queue, ids)
     tokens, offsets, places = routing.sort_by_expert(queue, x, ids, experts)
-    if dispatch.can_fuse(queue.gpu, tokens, first, compute_dtype, activation):
-        dispatch.multiply(queue, tokens, first, offsets, activated, compute_dtype, activation)
+    if dispatch.can_fuse(queue.gpu, tokens, first, compute, activation):
+        dispatch.multiply(queue, tokens, first, offsets, activated, compute, activation)
     else:
         hidden = queue.temporary((rows, 2 * width), FLOAT32)
-        dispatch.multiply(queue, tokens, first, offsets, hidden, compute_dtype)
+        dispatch.multiply(queue, tokens, first, offsets, hidden, compute)
         mixing.activate(queue, hidden, activation, activated)
-    dispatch.multiply(queue, activated, second, offsets, outputs, compute_dtype)
+    dispatch.multiply(queue, activated, second, offsets, outputs, compute)
     mixing.combine(queue, outputs, places, contiguous(queue, shares), out)
