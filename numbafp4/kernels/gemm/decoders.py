@@ -14,19 +14,22 @@ from numbafp4.arithmetic.primitives import Int, i32, select
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.device.ptx.packed import multiply_by_half
+from numbafp4.device.ptx.warp import from_partner_lane
 from numbafp4.device.ptx.words import permute_bytes
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import E4M3
 from numbafp4.kernels.gemm.layout import (
     ATOM_K,
+    CHANNEL_STEP,
+    CHUNK_STEP,
     E4M3_TOP_BITS,
-    STEP_BYTES,
     Codes,
     channel_bytes,
     unpack_fragment,
 )
 
 _BOTH, _EACH_BYTE = 0x00010001, 0x01010101
+_LOW_NIBBLES = 0x0F * _EACH_BYTE
 _SIGNS, _EXPONENTS = 0x8000 * _BOTH, 0x7F80 * _BOTH
 NO_SCALE_WORDS = (np.int32(0),) * 4
 
@@ -77,16 +80,19 @@ class Decoder:
         return word
 
 
+@inline
+def _word(first: Int, channel: int, chunk: int) -> Int:
+    return load_words("shared", 1)(first + channel * CHANNEL_STEP + chunk * CHUNK_STEP)[0]
+
+
 @dataclass(frozen=True)
 class RawBytes(Decoder):
     """Gives 8-bit and 6-bit codes to multiplies that take them as they are."""
 
     @device
     def operands(self, fragment: Int, lane: Int, atom_step: Int) -> tuple:
-        own, load = fragment + i32(16 * lane), load_words("shared", 4)
-        words = (
-            load(own) + load(own + STEP_BYTES) + load(own + atom_step) + load(own + atom_step + STEP_BYTES)
-        )
+        own = fragment + i32(4 * lane)
+        words = tuple(_word(own + i // 8 * atom_step, i % 2, i // 2 % 4) for i in unrolled(16))
         if self.codes.element.bits == 8:
             return words
         return tuple(
@@ -105,20 +111,29 @@ class RawNibbles(Decoder):
 
     @device
     def half_step(self, fragment: Int, lane: Int, atom_step: Int, i: int) -> tuple[Int, Int]:
-        if self.types.is_packed:  # a block's codes are out of order, so `scaled_rows` orders `x` to match
-            return _run_of_four(fragment + i // 2 * atom_step + i % 2 * 8 + i32(2 * (lane & 2)), lane)
-        first, second = _run_of_four(fragment + i // 4 * atom_step + i % 4 * 4, lane)
-        shift, mask = 2 * (lane & 2), 0x0F * _EACH_BYTE
-        return i32((first >> shift & mask) << 2), i32((second >> shift & mask) << 2)
+        """Return both channels' registers for the `i`th sixteen bytes of K."""
+        if self.types.is_packed:
+            runs = _run_of_four(fragment + i // 2 * atom_step + i % 2 * 4, lane)
+            return _one_step(runs[0], lane), _one_step(runs[1], lane)
+        runs = _run_of_four(fragment + i // 4 * atom_step + i // 2 % 2 * 4, lane)
+        return tuple(i32((runs[channel] >> i % 2 * 4 & _LOW_NIBBLES) << 2) for channel in unrolled(2))
 
 
 @inline
 def _run_of_four(block: Int, lane: Int) -> tuple[Int, Int]:
-    """Return a word for each channel, whose byte `j` has its codes `4 * (lane % 2) + j` and eight further."""
-    at = block + i32(16 * (lane & -4) + 32 * (lane & 1))
+    """Return a word for each channel, whose byte `j` has the block's code `4 * (lane % 4) + j`, and 16 on."""
+    at = block + i32(16 * (lane & -4) + 32 * (lane & 1) + 4 * (lane & 2))
     near = channel_bytes(load_words("shared", 1)(at)[0])
     far = channel_bytes(load_words("shared", 1)(at + 16)[0])
     return tuple(i32((near[i] | near[i] >> 8) & 0xFFFF | (far[i] | far[i] >> 8) << 16) for i in unrolled(2))
+
+
+@inline
+def _one_step(run: Int, lane: Int) -> Int:
+    """Trade nibbles for eight codes under one scale. They are out of order, and `scaled_rows` matches it."""
+    other = from_partner_lane(run, 2)
+    low, high = select(lane & 2, other >> 4, run), select(lane & 2, run, other << 4)
+    return i32(low & _LOW_NIBBLES | high & ~_LOW_NIBBLES)
 
 
 @dataclass(frozen=True)
@@ -164,8 +179,14 @@ class ToBf16(Decoder):
 class NibblesToBf16(ToBf16):
     @device
     def placed(self, fragment: Int, lane: Int) -> tuple:
-        a, b, c, d = load_words("shared", 4)(fragment + i32(16 * lane))
-        pairs = unpack_fragment(a) + unpack_fragment(b) + unpack_fragment(c) + unpack_fragment(d)
+        words = load_words("shared", 4)(fragment + i32(16 * lane))
+        unpacked = tuple(unpack_fragment(words[i]) for i in unrolled(4))
+        pairs = tuple(
+            unpacked[2 * half + step // 2][step % 2 * 2 + channel]
+            for step in unrolled(4)
+            for half in unrolled(2)
+            for channel in unrolled(2)
+        )
         if self.codes.element.mantissa_bits < 3:
             return pairs
         # One bit lower, an integer lies in the subnormals and the first binade, which share a step.
@@ -174,22 +195,22 @@ class NibblesToBf16(ToBf16):
 
 @dataclass(frozen=True)
 class BytesToBf16(ToBf16):
-    """Bytes lie four to a thread along K, where bfloat16 takes two: so a thread reads two others' words."""
+    """A word has four bytes along K, where bfloat16 takes two: so two threads read each."""
 
     @device
     def placed(self, fragment: Int, lane: Int) -> tuple:
-        near = fragment + i32(16 * (lane & -4 | (lane & 3) >> 1))
-        words = tuple(load_words("shared", 4)(near + i // 2 * STEP_BYTES + i % 2 * 32) for i in unrolled(4))
-        selector = 0x9180 + 0x2222 * (lane & 1)  # extends each of two bytes with its sign
+        own = fragment + i32(4 * (lane & -4) + 2 * (lane & 2))
         return tuple(
-            self.placed_pair(permute_bytes(words[step // 2 * 2 + i // 2][step % 2 * 2 + i % 2], selector))
+            self.placed_pair(_word(own + 8 * half, channel, step), lane)
             for step in unrolled(4)
-            for i in unrolled(4)
+            for half in unrolled(2)
+            for channel in unrolled(2)
         )
 
     @device
-    def placed_pair(self, extended: Int) -> Int:
+    def placed_pair(self, word: Int, lane: Int) -> Int:
         element = self.codes.element
+        extended = permute_bytes(word, 0x9180 + 0x2222 * (lane & 1))  # two bytes, each with its sign
         shift = 7 - element.mantissa_bits
         magnitudes, headroom = (0x7F << shift) * _BOTH, (0x8000 - (element.max_code + 1 << shift)) * _BOTH
         pair = i32((extended << shift) & (_SIGNS | magnitudes))

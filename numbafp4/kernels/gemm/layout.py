@@ -11,12 +11,14 @@ of the tensor cores' A operand. Lane `t` has channels `2 * (t // 4)` and the nex
     channel    first    second       first    second
     K          its place, t % 4      the same in the step's second half
 
-**Bytes** (6-bit codes are widened) are stored as FP8 multiplies take them: `[2 steps of 32][t][4 words]`.
+**Bytes** (6-bit codes are widened) are stored `[channel][4 chunks of 16 along K][t // 4][16 bytes]`. These are
+the *core matrices* that wgmma reads from shared memory, so they can be either of its operands.
 
-**4-bit codes** are stored `[t][4 steps of 16]`, a word for each. A code whose sign is at bit 15 and whose
-other bits are at 8 to 6 is a bfloat16 worth its E2M1 value times 2**-126. Each half of a word is arranged so
-that nine shifts and masks put all four registers there (`s` sign, `e` exponent, `m` mantissa; the sign of
-register 2 belongs to the other half):
+**4-bit codes** are stored `[t][half of a step of 16][block of 32]`, a word for each. A word has that half's
+two registers for each of the block's two steps, so an FP8 multiply's lane also takes whole words.
+A code whose sign is at bit 15 and whose other bits are at 8 to 6 is a bfloat16 worth its E2M1 value times
+2**-126. Each half of a word is arranged so that nine shifts and masks put all four registers there (`s` sign,
+`e` exponent, `m` mantissa; the sign of register 2 belongs to the other half):
 
     bit        15 14 13 12 11 10  9  8  7  6  5  4  3  2  1  0
     register    0  3  3  2  2  2  1  0  0  0  3  3  2  1  1  1
@@ -45,7 +47,8 @@ WARP_N = 16
 K_TILE_BYTES, K_TILE_SCALE_BYTES = 128, 16
 # Tensor cores can follow a float32 scale that changes this often along K.
 FP32_SCALE_SPAN = 128
-STEP_BYTES = 512  # of a warp fragment's bytes for 32 of K
+# From one core matrix to the next along K, and to that of the second channels.
+CHUNK_STEP, CHANNEL_STEP = 128, 512
 # Its first word is 1 if any scale is large or any code is not finite, so that kernels need not ask of each.
 HEADER_BYTES = 128
 # The span of an fp32 scale that serves all of K.
@@ -157,11 +160,12 @@ class Codes:
     @device
     def _read_code(self, words: Any, fragment: Int, row: Int, column: Int) -> Int:
         if self.element.bits == 4:
-            word = i32(words[fragment + (row // 2 * 4 + column % 8 // 2) * 4 + column // 16])
-            placed = unpack_fragment(word)[column % 16 // 8 * 2 + row % 2] >> 16 * (column % 2)
+            lane = row // 2 * 4 + column % 8 // 2
+            word = i32(words[fragment + lane * 4 + column % 16 // 8 * 2 + column // 32])
+            placed = unpack_fragment(word)[column % 32 // 16 * 2 + row % 2] >> 16 * (column % 2)
             return i32((placed >> 12) & 8 | (placed >> 6) & 7)
-        lane = column // 32 * 32 + row // 2 * 4 + column % 16 // 4
-        byte = i32(words[fragment + lane * 4 + column % 32 // 16 * 2 + row % 2]) >> 8 * (column % 4)
+        start = row % 2 * CHANNEL_STEP + column // 16 * CHUNK_STEP + row // 2 * 16 + column % 16
+        byte = i32(words[fragment + start // 4]) >> 8 * (column % 4)
         return i32((byte & 0x80) >> 8 - self.element.bits | byte & 0x7F)
 
 
@@ -230,7 +234,7 @@ def unpack_fragment(word: Int) -> tuple[Int, Int, Int, Int]:
 
 @inline
 def channel_bytes(word: Int) -> tuple[Int, Int]:
-    """Return a word a channel. Bytes 0 and 2 have a code of the step's first half, under the second's."""
+    """Return a word a channel. Bytes 0 and 2 have a code of the block's first step, under the second's."""
     first = (word >> 6) & 0x00770077 | _rotated_right(word, 12) & 0x00880088
     return i32(first), i32(word & 0x00370037 | (word >> 6) & 0x00880088 | (word >> 8) & 0x00400040)
 

@@ -72,7 +72,7 @@ class Params(NamedTuple):
 
 @dataclass(frozen=True)
 class Repack:
-    """Its methods take the rows of a lane's two channels. A channel past the last has a negative row."""
+    """A channel past the last has a negative row."""
 
     codes: Codes
     launch_config = LaunchConfig(THREADS)
@@ -100,13 +100,15 @@ class Repack:
         return joined
 
     @device
-    def code_word(self, params: Params, rows: tuple, start: Int, index: Int) -> Int:
+    def code_word(self, params: Params, expert: Int, first: Int, start: Int, index: Int) -> Int:
+        """Return a word of the warp fragment whose first channel and column these are."""
         if self.codes.element.bits == 4:
-            column = start + index % 4 * 16 + index // 4 % 4 * 2
-            pairs = tuple(self.register(params, rows[i % 2], column + i // 2 * 8) for i in unrolled(4))
+            rows = _rows_of_lane(params.n, expert, first + index // 16 * 2)
+            column = start + index % 2 * 32 + index // 2 % 2 * 8 + index // 4 % 4 * 2
+            pairs = tuple(self.register(params, rows[i % 2], column + i // 2 * 16) for i in unrolled(4))
             return pack_fragment(*pairs)
-        column = start + index // 128 * 32 + index % 4 // 2 * 16 + index // 4 % 4 * 4
-        return self.register(params, rows[index % 2], column)
+        rows = _rows_of_lane(params.n, expert, first + index % 32 // 4 * 2)
+        return self.register(params, rows[index // 128], start + index // 32 % 4 * 16 + index % 4 * 4)
 
     @device
     def scale_word(self, params: Params, rows: tuple, start: Int, index: Int) -> Int:
@@ -137,8 +139,7 @@ def repack_words(spec: Repack, params: Params) -> None:
         fragment, index = divmod(in_atom, atom_words // 4)
         first = n_block * ATOM_N + fragment * WARP_N
         if spec.codes.scale is None or index < code_words:
-            rows = _rows_of_lane(params.n, expert, first + index % 128 // 16 * 2)
-            word = spec.code_word(params, rows, k_atom * ATOM_K, index)
+            word = spec.code_word(params, expert, first, k_atom * ATOM_K, index)
         else:
             pair, index = divmod(index - code_words, spec.codes.scale_words)
             rows = _rows_of_lane(params.n, expert, first + 2 * pair)

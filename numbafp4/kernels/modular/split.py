@@ -55,9 +55,9 @@ class Planes(NamedTuple):
 
 @dataclass(frozen=True)
 class ByteRows:
-    """A plane's layout: rows with a byte for each digit. A run is `width` columns, of one row or two."""
+    """A plane's layout: rows with a byte for each digit."""
 
-    width, bits = RUN, 8
+    bits = 8
 
     @property
     def word(self) -> np.dtype:
@@ -87,16 +87,14 @@ class NibbleRows(ByteRows):
 
 
 class ByteAtoms(ByteRows):
-    """The atoms of prepared weights. A run is four of K for two channels: half of a lane's registers."""
-
-    width = 4
+    """The atoms of prepared weights."""
 
     @device
     def place(self, run: Int, planes: Planes) -> tuple[Int, Int, Int]:
         k_atom = udiv(run, planes.rows * (ATOM_K // RUN))
         within = run - k_atom * planes.rows * (ATOM_K // RUN)
-        channel = (within >> 7) * 16 + (within >> 3 & 7) * 2
-        column = k_atom * ATOM_K + (within >> 6 & 1) * 32 + (within & 1) * 16 + (within >> 1 & 3) * 4
+        channel = (within >> 7) * 16 + (within >> 1 & 7) * 2 + (within >> 6 & 1)
+        column = k_atom * ATOM_K + (within >> 4 & 3) * 16 + (within & 1) * RUN
         return i64(channel), i64(column), k_atom * planes.pitch + within
 
 
@@ -125,20 +123,18 @@ class Split:
     @device
     def load(self, params: Params, row: Int, column: Int, modulus: Modulus, residues: Items) -> None:
         """Read a run's residues. Most runs are whole and already reduced, and need no check of each entry."""
-        width = self.layout.width
         rows, columns, row_stride, column_stride = params.extent
         first = row * row_stride + column * column_stride
-        offsets = tuple(i // width * row_stride + i % width * column_stride for i in unrolled(RUN))
-        if row + RUN // width <= rows and column + width <= columns:
+        if row < rows and column + RUN <= columns:
             largest = ZERO
             for i in unrolled(RUN):
-                residues[i] = u64(params.source[first + offsets[i]])
+                residues[i] = u64(params.source[first + i * column_stride])
                 largest = max(largest, residues[i])
             if largest <= min(modulus.p - np.uint64(1), self.largest_item):
                 return
         for i in unrolled(RUN):
-            is_inside = i // width < rows - row and i % width < columns - column
-            item = params.source[first + offsets[i]] if is_inside else self.dtype.type(0)
+            is_inside = row < rows and i < columns - column
+            item = params.source[first + i * column_stride] if is_inside else self.dtype.type(0)
             residues[i] = modular.residue(item, modulus)
 
 
