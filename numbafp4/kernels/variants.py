@@ -14,20 +14,22 @@ from numbafp4.runtime.queue import GPU
 from numbafp4.runtime.recording import RecordingQueue
 from numbafp4.runtime.views import DeviceArray
 
-_TOP_K = 2
+_TOP_K, _SOME_ROWS = 2, 513
 
 
 def kernels_for(gpu: GPU, workload: Workload) -> set[Kernel]:
-    """Besides their tiles, the kernels depend only on whether the rows are few or many."""
+    """Besides their tiles, the kernels depend only on whether the rows are few, some or many."""
     queue, many = RecordingQueue(gpu), max(1 << 14, 32 * workload.layers[0].shape[0])
     record = _record_layer if workload.activation else _record_product
-    for rows in (1, many):
+    for rows in (1, _SOME_ROWS, many):
         for integers in (INT32, INT64):
             record(GpuBackend(queue), workload, rows, integers)
     kernels = set(queue.kernels)
     tiled = [kernel for kernel in kernels if hasattr(kernel.spec, "alternatives")]
     return kernels | {
-        Kernel(k.function, spec) for k in tiled for spec in k.spec.alternatives(gpu.architecture)
+        Kernel(k.function, spec)
+        for k in tiled
+        for spec in k.spec.alternatives(gpu.architecture, workload.compute.batch_invariant)
     }
 
 

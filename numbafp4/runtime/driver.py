@@ -210,19 +210,24 @@ class Function:
         self._layout = struct.Struct("=" + "".join(self._slots))
         self._starts = [struct.calcsize("=" + "".join(self._slots[:i])) for i in range(len(parameters))]
 
-    def _config(self, blocks: int) -> Any:
+    def _config(self, blocks: int, cluster: int) -> Any:
         config = cu.CUlaunchConfig()
         config.gridDimX, config.blockDimX = blocks, self._wanted.threads
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = self._wanted.shared_bytes
-        if self._wanted.uses_pdl:
-            overlap = cu.CUlaunchAttribute()
-            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+        overlap, together = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        together.id, size = (
+            cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+            together.value.clusterDim,
+        )
+        size.x, size.y, size.z = cluster, 1, 1
+        if attributes := [overlap] * self._wanted.uses_pdl + [together] * (cluster > 1):
+            config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
-    def prebuilt_launch(self, blocks: int, arguments: tuple[Any, ...]) -> Step:
+    def prebuilt_launch(self, blocks: int, cluster: int, arguments: tuple[Any, ...]) -> Step:
         """Pack the arguments now, but for the symbols among them. One thread at a time may use the step."""
         packed, holes, maps = [], [], []
         for argument, slot, start in zip(arguments, self._slots, self._starts, strict=True):
@@ -243,7 +248,7 @@ class Function:
         # The view also keeps the buffer from moving.
         words, first = memoryview(buffer).cast("q"), ctypes.addressof(ctypes.c_char.from_buffer(buffer))
         pointers = array.array("Q", [first + start for start in self._starts])
-        config, handle, last_stream = self._config(blocks), self._handle, 0
+        config, handle, last_stream = self._config(blocks, cluster), self._handle, 0
 
         def step(stream: int, values: list[int]) -> None:
             nonlocal last_stream

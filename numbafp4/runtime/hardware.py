@@ -47,7 +47,7 @@ def _function(gpu: GPU, kernel: Kernel, cubin: bytes | None = None) -> driver.Fu
 def _prebuilt(gpu: GPU, step: Launch | Fill) -> driver.Step:
     if isinstance(step, Fill):
         return driver.prebuilt_fill(step.array.pointer, step.byte, step.array.nbytes)
-    return _function(gpu, step.kernel).prebuilt_launch(step.blocks, flattened(step.params))
+    return _function(gpu, step.kernel).prebuilt_launch(step.blocks, step.cluster, flattened(step.params))
 
 
 class HardwareQueue(Queue):
@@ -65,9 +65,9 @@ class HardwareQueue(Queue):
             if self._displaced:
                 self._context.leave()
 
-    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple, cluster: int = 1) -> None:
         if blocks:
-            _prebuilt(self.gpu, Launch(kernel, blocks, params))(self.stream, [])
+            _prebuilt(self.gpu, Launch(kernel, blocks, params, cluster))(self.stream, [])
 
     def load(self, kernel: Kernel, cubin: bytes | None) -> None:
         _function(self.gpu, kernel, cubin)

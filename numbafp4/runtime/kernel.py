@@ -59,8 +59,6 @@ class LaunchConfig(NamedTuple):
     resident_blocks: int = 1
     # With programmatic dependent launch it starts early, and so must call `wait_for_earlier_kernels`.
     uses_pdl: bool = False
-    # Neighbouring blocks that run together, and can reach each other's shared memory.
-    cluster: int = 1
 
 
 @dataclass(frozen=True)
@@ -137,11 +135,11 @@ def _records_in(value: Any) -> Iterator[Any]:
 
 
 def _described(annotation: Any, spec: Any) -> Any:
-    if isinstance(annotation, numba.types.Number):
-        return np.dtype(annotation.name)
     if typing.get_origin(annotation) is Annotated:
         note = annotation.__metadata__[0]
         annotation = operator.attrgetter(note)(spec) if isinstance(note, str) else note
+    if isinstance(annotation, numba.types.Number):
+        return np.dtype(annotation.name)
     if annotation is TensorMap:
         return TensorMap
     if hasattr(annotation, "_fields"):

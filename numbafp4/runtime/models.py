@@ -36,7 +36,7 @@ class ModelQueue(SimulatorQueue):
         return self.arrays[-1]
 
     @np.errstate(all="ignore")
-    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple, cluster: int = 1) -> None:
         if not blocks:
             return
         self.kernels.append(kernel)
@@ -48,10 +48,12 @@ class ModelQueue(SimulatorQueue):
             return
         function, values = kernel.for_python(params, _modelled_argument)
         config, bounds = kernel.launch_config, [array.bounds() for array in self.arrays]
-        for first in range(0, blocks, config.cluster):
-            indices = range(first, first + config.cluster)
-            cluster = [Block(index, blocks, config.threads, config.shared_bytes, bounds) for index in indices]
-            run_cluster(cluster, function, *values)
+        for first in range(0, blocks, cluster):
+            indices = range(first, first + cluster)
+            together = [
+                Block(index, blocks, config.threads, config.shared_bytes, bounds) for index in indices
+            ]
+            run_cluster(together, function, *values)
 
 
 def _modelled_argument(parameter: Any, value: Any) -> Any:

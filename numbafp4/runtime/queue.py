@@ -45,8 +45,11 @@ class Queue(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
-        """Queue a kernel with its `params` record, in which pointers are DeviceArrays or None."""
+    def launch(self, kernel: Kernel, blocks: int, params: tuple, cluster: int = 1) -> None:
+        """Queue a kernel with its `params` record, in which pointers are DeviceArrays or None.
+
+        Each `cluster` of neighbouring blocks runs together, and they can reach each other's shared memory.
+        """
 
     @abstractmethod
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray: ...

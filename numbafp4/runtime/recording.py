@@ -73,9 +73,10 @@ class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
     params: tuple
+    cluster: int
 
     def replay(self, queue: Queue, values: list[int]) -> None:
-        queue.launch(self.kernel, self.blocks, resolved(self.params, values))
+        queue.launch(self.kernel, self.blocks, resolved(self.params, values), self.cluster)
 
 
 class Fill(NamedTuple):
@@ -108,14 +109,14 @@ class RecordingQueue(Queue):
     def close(self) -> None:
         pass
 
-    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple, cluster: int = 1) -> None:
         if len(self.steps) >= CAPACITY:
             raise TypeError("the call has too many launches to keep")
         if blocks:
             for argument in flattened(params):
                 if type(argument) is not int:
                     _check_symbolic(getattr(argument, "array", argument))
-            self.steps.append(Launch(kernel, blocks, params))
+            self.steps.append(Launch(kernel, blocks, params, cluster))
 
     def temporary(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray(0, shape, np.dtype(dtype), self.gpu.ordinal, None)

@@ -25,7 +25,7 @@ class SimulatorQueue(Queue):
     def close(self) -> None:
         pass
 
-    def launch(self, kernel: Kernel, blocks: int, params: tuple) -> None:
+    def launch(self, kernel: Kernel, blocks: int, params: tuple, cluster: int = 1) -> None:
         if blocks:
             function, values = kernel.for_python(params, simulated_argument)
             with _one_kernel_at_a_time:

@@ -111,9 +111,6 @@ def compile_kernel(kernel: Kernel, architecture: str) -> str:
     for index, parameter in enumerate(kernel.parameters):
         if parameter is TensorMap:
             ptx = _with_tensor_map(ptx, f"{ENTRY}_param_{index}")
-    if config.cluster > 1:
-        directives = f".explicitcluster\n.reqnctapercluster {config.cluster}, 1, 1"
-        ptx = ptx.replace(".maxntid", f"{directives}\n.maxntid", 1)
     if config.shared_bytes:
         ptx = ptx.replace(".address_size 64", f".address_size 64\n{SHARED_DECLARATION}", 1)
     return ptx

@@ -233,7 +233,7 @@ def test_refusals_change_nothing(model, tmp_path):
     "mishap",
     [
         "Writer.write = lambda *_: signal.raise_signal(signal.SIGTERM)",
-        "Writer.write = lambda *_: signal.raise_signal(signal.SIGINT)",
+        "signal.signal(2, signal.default_int_handler); Writer.write = lambda *_: signal.raise_signal(2)",
         "signal.signal(1, signal.SIG_DFL); Writer.write = lambda *_: signal.raise_signal(signal.SIGHUP)",
         "resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))",
     ],

@@ -7,13 +7,13 @@ import pytest
 import numbafp4 as nf
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
-from numbafp4.device.ptx.architectures import FROM_HOPPER
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels.gemm import sm80, sm80_tiles, sm90, sm90_tiles
 from numbafp4.kernels.gemm.epilogues import FloatEpilogue, GptOssEpilogue, IntegerEpilogue, SwigluEpilogue
 from numbafp4.kernels.gemm.layout import layout_of
 from numbafp4.kernels.gemm.plan import Parts, decoder_for
 from numbafp4.kernels.gemm.scaling import Promotion
+from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.modular.engines import DIGITS
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import Kernel
@@ -46,7 +46,6 @@ PARTS = [
     (parts_of("mxfp4", epilogue=SwigluEpilogue), 7),
     (parts_of("fp8", Multiply("e4m3", "e5m2"), promotion=Promotion()), 9),
     (parts_of("fp8", FP8_PAIR, promotion=Promotion(by_channel=True, by_token=True)), 9),
-    (parts_of("fp8", FP8_PAIR, promotion=Promotion(by_channel=True, by_token=True, is_joint=True)), 9),
     (parts_of("fp8", promotion=Promotion(by_channel=True, span_shift=1)), 6),
     (parts_of("nvfp4_e0m3"), 3),
     (parts_of("mxfp6_e3m2"), 0),
@@ -65,7 +64,7 @@ def sm80_cases(parts, architectures, turn):
         tiles = [tile for tile in tiles if tile]
         usual = tiles[turn % len(tiles)] if architecture == architectures[turn % len(architectures)] else None
         for tile in tiles:
-            kernel = Kernel(sm80.sm80_gemm, sm80.Sm80Gemm(tile, parts, architecture in FROM_HOPPER))
+            kernel = Kernel(sm80.sm80_gemm, sm80.Sm80Gemm(tile, parts, Overlap.on(architecture)))
             cases.append((kernel, architecture, () if tile is usual else exhaustive))
     return cases
 

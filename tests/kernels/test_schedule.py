@@ -12,8 +12,9 @@ from numbafp4.kernels.gemm.epilogues import FloatEpilogue
 from numbafp4.kernels.gemm.layout import Codes
 from numbafp4.kernels.gemm.plan import Parts, item_code
 from numbafp4.kernels.gemm.problem import Problem, Work
-from numbafp4.kernels.gemm.sm90 import Sm90Gemm, own_half
-from numbafp4.kernels.gemm.sm90_tiles import PROMOTING_TILES, TILES, choose_tile
+from numbafp4.kernels.gemm.sm90_costs import Sizes, choose_tile
+from numbafp4.kernels.gemm.sm90_producer import Producer, own_half
+from numbafp4.kernels.gemm.sm90_tiles import PROMOTING_TILES, TILES
 from numbafp4.runtime.views import DeviceArray
 from tests.support import BFLOAT16
 
@@ -22,7 +23,7 @@ PARTS = Parts(NibblesToBf16(Codes(E2M1, E8M0, 32)), FloatEpilogue(BFLOAT16, Fals
 
 def scheduled(tile, groups, are_counts, rows, n_blocks, blocks, group_m=1):
     """Every tile that the scheduler hands out, as one warp finds them."""
-    scheduler = Sm90Gemm(tile, PARTS).scheduler
+    scheduler = Producer(tile, PARTS).scheduler
     array = DeviceArray(groups.ctypes.data, groups.shape, groups.dtype, 0, groups)
     experts, item = len(groups) - (not are_counts), item_code(groups.dtype)
     problem = Problem(
@@ -48,7 +49,7 @@ def scheduled(tile, groups, are_counts, rows, n_blocks, blocks, group_m=1):
     group_m=st.sampled_from([1, 3]),
     blocks=st.sampled_from([1, 5, 132]),
     are_counts=st.booleans(),
-    dtype=st.sampled_from(["i2", "u2", "i4", "u4", "i8"]),
+    dtype=st.sampled_from(["i4", "u4", "i8", "u8"]),
 )
 def test_tiles_cover_the_output_exactly_once(tile, counts, n_blocks, group_m, blocks, are_counts, dtype):
     groups = np.array(counts if are_counts else np.cumsum([0, *counts]), dtype)
@@ -61,6 +62,20 @@ def test_tiles_cover_the_output_exactly_once(tile, counts, n_blocks, group_m, bl
         assert owners[row : row + rows].tolist() == [expert] * rows
         visits[row : row + rows, n_block : n_block + width] += 1
     assert (visits == 1).all()
+
+
+@pytest.mark.parametrize("are_counts", [False, True])
+def test_a_few_rows_among_very_many_experts(are_counts):
+    counts = np.zeros(1100, np.int32)
+    counts[[0, 33, 34, 68, 1099]] = 1, 20, 2, 3, 4
+    tiles = scheduled(TILES[0], counts if are_counts else np.cumsum([0, *counts]), are_counts, 30, 1, 1)
+    expected = [(0, 0, 1), (33, 1, 16), (33, 17, 4), (34, 21, 2), (68, 23, 3), (1099, 26, 4)]
+    assert [work[:3] for work in tiles] == expected
+
+
+def test_counts_that_add_up_to_too_many_stop_at_the_last_row():
+    tiles = scheduled(TILES[0], np.array([3, -1, 40, 5], np.int32), True, rows=10, n_blocks=1, blocks=1)
+    assert [work[:3] for work in tiles] == [(0, 0, 3), (2, 3, 7)]
 
 
 def test_a_group_is_walked_down_its_m_blocks():
@@ -93,5 +108,5 @@ def test_wrong_groups_give_tiles_inside_the_arrays(groups, are_counts):
 
 
 def test_the_tile_grows_with_the_rows_of_an_expert():
-    widths = [choose_tile(PARTS, 32 * rows, 32, 90, 45, 132).m for rows in (1, 32, 2048)]
+    widths = [choose_tile(PARTS, Sizes(32 * rows, 32, 90, 45, 132), False)[0].m for rows in (1, 32, 2048)]
     assert widths[0] < widths[1] < widths[2] == max(tile.m for tile in TILES)

@@ -93,3 +93,11 @@ def test_activations_in_the_epilogue(rng, activation, format, block, width):
     layers, ids = (reference.dequantize(q), np.eye(width)[None]), np.zeros((11, 1), int)
     options = {"activation": activation, "gate_up_bias": bias, "compute_dtype": np.float32}
     assert_near(out, reference.moe(x, *layers, ids, ids + 1, **options), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
+def test_blocks_split_k(rng, dtype):
+    q, x = exact_operand(rng, (5, 300), "nvfp4"), small_integers(rng, (3, 300), dtype)
+    bias = small_integers(rng, 5, dtype)
+    with modelled("sm_80", True), dispatch.forced(TILES[3], splits=3):
+        assert_exact_product(nf.linear(x, q, bias, device="cuda"), x, nf.stack([q]), [3], bias)

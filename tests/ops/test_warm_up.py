@@ -25,7 +25,7 @@ class Ledger(ModelQueue):
     def load(self, kernel, cubin):
         self.loaded.add(kernel)
 
-    def launch(self, kernel, blocks, params):
+    def launch(self, kernel, blocks, params, cluster=1):
         self.used.add(kernel)
 
 

@@ -1,7 +1,7 @@
-"""Hopper's transaction barriers, bulk copies (TMA), clusters, register handover and dependent launch."""
+"""Hopper's transaction barriers, bulk copies (TMA), register handover and dependent launch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from numbafp4.arithmetic.primitives import Int, i32
 from numbafp4.device.ptx.architectures import FROM_HOPPER, HOPPER
 from numbafp4.device.ptx.assembly import B32, B64, instruction
+from numbafp4.device.ptx.copies import commit_copies, wait_for_copies
 from numbafp4.device.ptx.machine import Barrier, Block, ModelFault, Phase, current_thread
 
 _COMPLETES_ON_BARRIER = "shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -71,7 +72,7 @@ def copy_bytes(target: Int, source: Int, size: Int, barrier: Int, policy: Int) -
     thread = current_thread.get()
     if (target | source | size) % 16:
         raise ModelFault(f"misaligned copy of {size} bytes from {source:#x} to {target:#x}")
-    _land(thread.block, target, thread.memory("global", int(source), int(size)), barrier)
+    land(thread.block, target, thread.memory("global", int(source), int(size)), barrier)
 
 
 @instruction(
@@ -81,7 +82,7 @@ def copy_bytes(target: Int, source: Int, size: Int, barrier: Int, policy: Int) -
 )
 def copy_box(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) -> None:
     """Copy one box of a matrix; what lies outside the matrix arrives as zeros."""
-    _land(current_thread.get().block, target, _box(tensor_map, column, row, target), barrier)
+    land(current_thread.get().block, target, _box(tensor_map, column, row, target), barrier)
 
 
 @instruction(
@@ -93,30 +94,46 @@ def copy_box(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) 
 def copy_box_to_pair(target: Int, tensor_map: Int, column: Int, row: Int, barrier: Int) -> None:
     """Copy it to that place and that barrier in both blocks of a cluster, for one reading of L2."""
     for partner in current_thread.get().block.cluster:
-        _land(partner, target, _box(tensor_map, column, row, target), barrier)
+        land(partner, target, _box(tensor_map, column, row, target), barrier)
 
 
 @instruction(
-    "{ .reg .pred p; .reg .b32 remote; setp.lt.s32 p, $1, 2; @p mapa.shared::cluster.u32 remote, $0, $1; "
-    "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }",
-    takes=(B32, B32),
+    "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$1, $2}], [$3]; cp.async.bulk.commit_group;",
+    takes=(B64, B32, B32, B32),
     on=FROM_HOPPER,
 )
-def barrier_arrive_in_pair(barrier: Int, block: Int) -> None:
-    """Arrive at that barrier in block 0 or 1 of the cluster. A higher number does nothing."""
-    if block < 2:
-        current_thread.get().block.cluster[block].barrier(int(barrier)).update(1, 0)
-
-
-@instruction(
-    "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
-    on=FROM_HOPPER,
-)
-def sync_cluster() -> None:
-    """Wait for every thread of the cluster, after which each can use the others' barriers."""
+def store_box(matrix: Any, column: Int, row: Int, source: Int) -> None:
+    """Start storing one box of a matrix; what lies outside the matrix is dropped."""
     thread = current_thread.get()
-    cluster = thread.block.cluster
-    thread.gather(("cluster", 0), len(cluster) * len(thread.block.threads), host=cluster[0])
+
+    def finish() -> None:
+        box = swizzle(thread.block.view(int(source), 128 * matrix.box_rows).reshape(-1, 128), int(source))
+        for i, place in enumerate(_rows_of_box(matrix, column, row)):
+            place[:] = box[i, : place.size]
+
+    thread.bulk_stores.append(finish)
+
+
+@instruction("cp.async.bulk.wait_group.read 0;", on=FROM_HOPPER)
+def wait_for_stores() -> None:
+    """Wait until this thread's stores have read their boxes. The model reads them no sooner."""
+    stores = current_thread.get().bulk_stores
+    while stores:
+        stores.pop(0)()
+
+
+@instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", takes=(B32,), on=FROM_HOPPER)
+def arrive_after_copies(barrier: Int) -> None:
+    """Arrive once this thread's `cp.async` copies have landed, without waiting for them."""
+    commit_copies()
+    wait_for_copies(0)()
+    _arrive(int(barrier), 0)
+
+
+@instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", takes=(B64, B32), on=FROM_HOPPER)
+def prefetch_bytes(source: Int, size: Int) -> None:
+    """Bring them into L2. That is safe even while an earlier kernel may still write them."""
+    current_thread.get().memory("global", int(source), int(size))
 
 
 @instruction("prefetch.tensormap [$0];", takes=(B64,), on=FROM_HOPPER)
@@ -143,15 +160,13 @@ def admit_next_kernel() -> None:
 
 
 @functools.cache
-def set_registers(direction: str, count: int) -> Callable[[], None]:
-    """Raise (`"inc"`) or lower (`"dec"`) the registers of each thread in the warpgroup to `count`."""
+def set_registers(before: int, count: int) -> Callable[[], None]:
+    """Raise or lower the registers of each thread in the warpgroup, from `before` to `count`."""
 
-    @instruction(f"setmaxnreg.{direction}.sync.aligned.u32 {count};", on=HOPPER)
+    @instruction(f"setmaxnreg.{'inc' if count > before else 'dec'}.sync.aligned.u32 {count};", on=HOPPER)
     def setmaxnreg() -> None:
         thread = current_thread.get()
-        block, gain = thread.block, count - (1 << 16) // len(thread.block.threads) // 8 * 8
-        if (gain > 0) != (direction == "inc") and gain:
-            raise ModelFault(f"setmaxnreg.{direction} to {count} goes the wrong way")
+        block, gain = thread.block, count - before
         thread.wait_until(lambda: block.spare_registers >= gain, "registers")
         block.spare_registers -= gain
 
@@ -168,7 +183,7 @@ def _arrive(barrier: int, bytes_due: int) -> None:
     state.update(1, bytes_due)
 
 
-def _land(block: Block, target: Int, content: np.ndarray, barrier: Int) -> None:
+def land(block: Block, target: Int, content: np.ndarray, barrier: Int) -> None:
     """Model a copy, which lands at once, since readers are checked by what they have waited for."""
     block.view(int(target), content.size)[:] = content
     block.mark_filled(int(target), content.size, int(barrier), current_thread.get().acquired)
@@ -179,11 +194,18 @@ def _box(matrix: Any, column: Int, row: Int, target: Int) -> np.ndarray:
     """Return a box's bytes, swizzled for their place in shared memory."""
     if target % 128:
         raise ModelFault(f"misaligned box at {target:#x}")
-    box, size = np.zeros((matrix.box_rows, 128), np.uint8), min(2 * int(matrix.columns - column), 128)
+    box = np.zeros((matrix.box_rows, 128), np.uint8)
+    for i, source in enumerate(_rows_of_box(matrix, column, row)):
+        box[i, : source.size] = source
+    return swizzle(box, int(target)).reshape(-1)
+
+
+def _rows_of_box(matrix: Any, column: Int, row: Int) -> Iterator[np.ndarray]:
+    """Yield the global memory of a box's rows, as far as they lie inside the matrix."""
+    size = min(2 * int(matrix.columns - column), 128)
     for i in range(min(matrix.box_rows, matrix.rows - row) if size > 0 else 0):
         start = matrix.array.pointer + int(row + i) * matrix.pitch + 2 * int(column)
-        box[i, :size] = current_thread.get().memory("global", start, size)
-    return swizzle(box, int(target)).reshape(-1)
+        yield current_thread.get().memory("global", start, size)
 
 
 def swizzle(rows: np.ndarray, address: int) -> np.ndarray:

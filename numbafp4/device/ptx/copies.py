@@ -27,7 +27,7 @@ def copy_if_less(target: Int, source: Int, size: Int, a: Int, b: Int) -> None:
         thread, content = current_thread.get(), np.zeros(CHUNK, np.uint8)
         if size:
             content[:size] = thread.memory("global", int(source), int(size))
-        place = thread.memory("shared", int(target), CHUNK)
+        place = thread.memory("shared", int(target), CHUNK, writes=True)
         place[:] = 0xFF
         thread.copies[-1].append((place, content))
 

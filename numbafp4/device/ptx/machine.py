@@ -80,7 +80,10 @@ class Thread:
         self.block, self.index, self.lane, self.has_ended = block, index, index % 32, False
         self.copies: list[list[Any]] = [[]]  # groups of `cp.async` that have not landed; the last is open
         self.multiplies: list[Callable[[], None]] = []  # of wgmma, that have not finished
+        self.bulk_stores: list[Callable[[], None]] = []  # that have not read their source
+        self.cluster_syncs = 0
         self.stores: list[tuple[int, int]] = []  # to shared memory, that no barrier has announced
+        self.written: set[int] = set()  # addresses there that it has stored to, and may read back
         self.seen: Counter[int] = Counter()  # for each mbarrier, the phases that it has seen complete
         self.arrived_in: dict[int, int] = {}
         self.acquired: Phase | None = None  # what will release the stage that it last waited for
@@ -93,12 +96,12 @@ class Thread:
             self.waiting = condition, reason
             self.give_way()
 
-    def gather(self, place: Any, count: int, value: Any = None, host: Block | None = None) -> dict[Any, Any]:
+    def gather(self, place: Any, count: int, value: Any = None) -> dict[Any, Any]:
         """Wait until `count` threads have come to `place` as often as this one. Return their values."""
         self._visits[place] += 1
-        meetings, key = (host or self.block).meetings, (place, self._visits[place])
+        meetings, key = self.block.meetings, (place, self._visits[place])
         meeting = meetings[key]
-        meeting[self.block.index, self.index] = value
+        meeting[self.index] = value
         if len(meeting) == count:
             del meetings[key]
         self.wait_until(lambda: len(meeting) >= count, f"others at {place[0]} {place[1]}")
@@ -123,7 +126,8 @@ class Thread:
             return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
         if writes:
             self.stores.append((address, size))
-        elif fault := self.fault_in_reading(address):
+            self.written.add(address)
+        elif address not in self.written and (fault := self.fault_in_reading(address)):
             raise ModelFault(f"thread {self.index} reads {address:#x}, in a stage that {fault}")
         return self.block.view(address, size)
 

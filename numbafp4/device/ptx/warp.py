@@ -1,8 +1,9 @@
 """Where a thread is, exchanges in which all 32 lanes of a warp take part, and barriers among warps."""
 
-from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32
 from numbafp4.device.ptx.assembly import B32, instruction
 from numbafp4.device.ptx.machine import current_thread
+from numbafp4.device.specialise import inline
 
 
 @instruction("mov.u32 $0, %tid.x;", gives=B32, pure=True)
@@ -23,6 +24,11 @@ def block_count() -> Int:
 @instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", takes=(B32, B32), gives=B32)
 def from_lane(value: Int, lane: Int) -> Int:
     return i32(current_thread.get().exchange(value)[lane & 31])
+
+
+@inline
+def float_from_lane(value: Float, lane: Int) -> Float:
+    return float_of(from_lane(bits_of(value), lane))
 
 
 @instruction("shfl.sync.up.b32 $0, $1, $2, 0, -1;", takes=(B32, B32), gives=B32)

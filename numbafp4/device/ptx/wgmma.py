@@ -17,6 +17,7 @@ from numbafp4.device.specialise import inline
 
 # A descriptor's high word: the 128-byte swizzle, and 1024 bytes from one group of eight rows to the next.
 _SWIZZLED_ROWS = 1 << 30 | 1024 >> 4
+_CORE_MATRICES = 512 >> 4
 
 
 @inline
@@ -26,6 +27,15 @@ def describe_rows(address: Int) -> Int:
     Adding 1 to it moves 16 bytes along them.
     """
     return i32(1 << 16 | (address & 0x3FFFF) >> 4)
+
+
+@inline
+def describe_core_matrices(address: Int) -> Int:
+    """Return the low word of the descriptor for core matrices: eight rows of 16 bytes, with no swizzle.
+
+    Four follow each other along K, and then come the next eight rows.
+    """
+    return i32(128 >> 4 << 16 | (address & 0x3FFFF) >> 4)
 
 
 @instruction("wgmma.wait_group.sync.aligned 0;", on=HOPPER)
@@ -74,9 +84,7 @@ def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[Any, tupl
 
         def finish() -> None:
             thread.memory("shared", address, 128)
-            g, t = divmod(thread.lane, 4)
-            sums = thread.combine(a, functools.partial(_product, types, address, widths[choice]))
-            totals = before + sums[g::8].reshape(2, -1, 4, 2)[:, :, t].transpose(1, 0, 2).reshape(-1)
+            totals = before + _own_sums(a, functools.partial(_product, types, address, widths[choice]))
             own[:] = i32(totals.astype(np.int64)) if types.is_integer else totals
 
         thread.multiplies.append(finish)
@@ -84,16 +92,62 @@ def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[Any, tupl
     return wgmma
 
 
-def _product(types: Multiply, address: int, width: int, lanes: list[tuple]) -> np.ndarray:
-    """Return one warp's 16 x `width` sums.
+@functools.cache
+def multiply_from_shared(width: int, types: Multiply) -> Callable[[Any, Int, tuple], None]:
+    """`multiply(acc, a, b)` starts one committed group of four multiplies, whose sums start from zero.
 
-    A tile may be wider than the rows that were copied, so a later row that is not ready only spoils its sums.
+    `a` describes 64 rows of 128 bytes. `b` describes `width` rows as core matrices, for each half of K.
     """
+    size, lines = width // 2, [".reg .b32 low; .reg .b64 a, b; .reg .pred never;"]
+    lines.append(f"setp.lt.s32 never, ${size}, 0; wgmma.fence.sync.aligned;")
+    for step in range(4):
+        lines.append(f"add.s32 low, ${size}, {2 * step}; mov.b64 a, {{low, {_SWIZZLED_ROWS}}};")
+        lines.append(
+            f"add.s32 low, ${size + 1 + step // 2}, {step % 2 * 16}; mov.b64 b, {{low, {_CORE_MATRICES}}};"
+        )
+        operands = f"{register_list(0, size)}, a, b, {1 if step else 'never'}, 1, 1"
+        lines.append(f"wgmma.mma_async.sync.aligned.m64n{width}k32.f32.{types.a}.{types.b} {operands};")
+    text = "\n".join(["{", *lines, "wgmma.commit_group.sync.aligned; }"])
+
+    @instruction(text, updates=_accumulators(size, False), takes=(B32, B32 * 2), on=HOPPER)
+    def wgmma(acc: Any, a: Int, b: tuple) -> None:
+        thread, (first_row, *halves) = current_thread.get(), [(int(word) & 0x3FFF) << 4 for word in (a, *b)]
+        acc[:size] = np.nan
+
+        def product(_: Any) -> np.ndarray:
+            own_rows = _rows(first_row + thread.index // 32 % 4 * 16 * 128, 16)
+            cores = [thread.memory("shared", half, 64 * width).reshape(-1, 4, 8, 16) for half in halves]
+            columns = np.hstack(cores).transpose(0, 2, 1, 3).reshape(width, 128)
+            return operand_values(types, types.a, own_rows) @ operand_values(types, types.b, columns).T
+
+        def finish() -> None:
+            acc[:size] = _own_sums(None, product)
+
+        thread.multiplies.append(finish)
+
+    return wgmma
+
+
+def _own_sums(registers: Any, product: Callable[[list], np.ndarray]) -> np.ndarray:
+    """Return this thread's share of the 16 rows that `product` makes of every lane's registers."""
     thread = current_thread.get()
-    rows = swizzle(thread.block.view(address, 128 * width).reshape(width, 128), address)
-    rows[[bool(thread.fault_in_reading(address + 128 * row)) for row in range(width)]] = 0xFF
+    g, t = divmod(thread.lane, 4)
+    return (
+        thread.combine(registers, product)[g::8].reshape(2, -1, 4, 2)[:, :, t].transpose(1, 0, 2).reshape(-1)
+    )
+
+
+def _product(types: Multiply, address: int, width: int, lanes: list[tuple]) -> np.ndarray:
     steps = [operand_matrix(types, types.a, [a[i : i + 4] for a in lanes]) for i in range(0, 16, 4)]
-    return np.einsum("mk,nk->mn", np.hstack(steps), operand_values(types, types.b, rows))
+    return np.einsum("mk,nk->mn", np.hstack(steps), operand_values(types, types.b, _rows(address, width)))
+
+
+def _rows(address: int, count: int) -> np.ndarray:
+    """A tile may be wider than the rows that were copied, so a row that is not ready only spoils its sums."""
+    thread = current_thread.get()
+    rows = swizzle(thread.block.view(address, 128 * count).reshape(count, 128), address)
+    rows[[bool(thread.fault_in_reading(address + 128 * row)) for row in range(count)]] = 0xFF
+    return rows
 
 
 def _accumulators(count: int, are_integers: bool) -> Operand:

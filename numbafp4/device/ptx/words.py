@@ -4,7 +4,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import MAGNITUDE
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, multiply_wide
-from numbafp4.device.ptx.assembly import B32, F32, instruction
+from numbafp4.device.ptx.assembly import B32, B64, F32, instruction
 
 _WITH_MAGNITUDE = "{{ .reg .f32 m; abs.f32 m, $2; {} $0, $1, m; }}"
 
@@ -48,10 +48,16 @@ def wide_product(a: Int, b: Int) -> tuple[Int, Int]:
     return multiply_wide(a, b)
 
 
-@instruction("prmt.b32 $0, $1, 0, $2;", takes=(B32, B32), gives=B32, pure=True)
-def permute_bytes(word: Int, selector: Int) -> Int:
-    """Each nibble of `selector` names a byte of `word`; with its top bit set, that byte's sign fills it."""
-    source = (int(word) & 0xFFFFFFFF).to_bytes(8, "little")
+@instruction("mad.wide.u32 $0, $2, $3, $1;", takes=(B64, B32, B32), gives=B64, pure=True)
+def advanced(address: Int, count: Int, step: Int) -> Int:
+    """Return `address + count * step`. The compiler would keep each such product in two registers."""
+    return address + count * (step & 0xFFFFFFFF)
+
+
+@instruction("prmt.b32 $0, $1, $2, $3;", takes=(B32, B32, B32), gives=B32, pure=True)
+def permute_bytes(low: Int, high: Int, selector: Int) -> Int:
+    """Each nibble of `selector` names one of the 8 bytes; with its top bit set, that byte's sign fills it."""
+    source = np.array([i32(low), i32(high)], np.int32).tobytes()
     picks = [(source[selector >> 4 * i & 7], selector >> 4 * i & 8) for i in range(4)]
     return i32(sum((0xFF * (byte >> 7) if fills else byte) << 8 * i for i, (byte, fills) in enumerate(picks)))
 

@@ -6,7 +6,7 @@ atom, the thread's lane among its readers, and the bytes from one atom to the ne
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class Decoder:
     codes: Codes
     types: Multiply  # the weights are `a`
 
+    uses_bases: ClassVar[bool] = False
+
     @property
     def k_atoms(self) -> int:
         """The atoms in a k_tile."""
@@ -48,6 +50,11 @@ class Decoder:
     def k_tile_bytes(self) -> int:
         """The size of one n_block's weights."""
         return self.k_atoms * self.codes.atom_bytes
+
+    @property
+    def may_end_early(self) -> bool:
+        """Say whether the atoms may not fill the last k_tile. Those with no scales are padded."""
+        return self.k_atoms > 1 and self.codes.scale is not None
 
     @property
     def for_special_values(self) -> "Decoder | None":
@@ -210,7 +217,7 @@ class BytesToBf16(ToBf16):
     @device
     def placed_pair(self, word: Int, lane: Int) -> Int:
         element = self.codes.element
-        extended = permute_bytes(word, 0x9180 + 0x2222 * (lane & 1))  # two bytes, each with its sign
+        extended = permute_bytes(word, 0, 0x9180 + 0x2222 * (lane & 1))  # two bytes, each with its sign
         shift = 7 - element.mantissa_bits
         magnitudes, headroom = (0x7F << shift) * _BOTH, (0x8000 - (element.max_code + 1 << shift)) * _BOTH
         pair = i32((extended << shift) & (_SIGNS | magnitudes))

@@ -11,7 +11,8 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
 from numbafp4.kernels import known_answers
-from numbafp4.kernels.gemm import repack, simt, sm80, sm90, tokens
+from numbafp4.kernels.gemm import repack, simt, sm80_launch, sm90_launch, tokens
+from numbafp4.kernels.gemm.e5m2_decoder import W4A8
 from numbafp4.kernels.gemm.epilogues import FLOAT_DTYPES
 from numbafp4.kernels.gemm.layout import WARP_N, layout_of
 from numbafp4.kernels.gemm.plan import plan_for
@@ -30,34 +31,38 @@ Tile = Sm90Tile | Sm80Tile | SimtTile
 
 # Each run of a host `x` starts the copying threads again, which can take over a millisecond.
 _RUN_BYTES = 128 << 20
-_FAMILIES = {Sm90Tile: sm90, Sm80Tile: sm80, SimtTile: simt}
+_GATHERED_ROWS = 48  # of an expert, on average
+_FAMILIES = {Sm90Tile: sm90_launch, Sm80Tile: sm80_launch, SimtTile: simt}
 
 
 class _Forced(NamedTuple):
     family: Any = None
     tile: Tile | None = None
     epilogue: type | None = None
+    splits: int = 1
 
 
 _NOTHING = _Forced()
 _forced: ContextVar[_Forced] = ContextVar("forced_kernel", default=_NOTHING)
 
 
-def forced(choice: Tile | type[Tile], epilogue: type | None = None) -> contextlib.AbstractContextManager[Any]:
+def forced(
+    choice: Tile | type[Tile], epilogue: type | None = None, splits: int = 1
+) -> contextlib.AbstractContextManager[Any]:
     """Make the products inside use this tile, or any of this class, for tests and tuning.
 
     A product that the tile cannot serve raises ValueError. A class gives way to `simt` where only that can.
-    An `epilogue` is a subclass of `FloatEpilogue` to try in its place.
+    An `epilogue` is a subclass of `FloatEpilogue` to try in its place. A tile's K is cut into `splits`.
     """
     kind, tile = (choice, None) if isinstance(choice, type) else (type(choice), choice)
-    return overridden(_forced, _Forced(_FAMILIES[kind], tile, epilogue))
+    return overridden(_forced, _Forced(_FAMILIES[kind], tile, epilogue, splits))
 
 
 def family_for(gpu: GPU, compute_dtype: np.dtype) -> Any:
     """Return the module of the kernel that serves the usual blocks."""
     if compute_dtype == FLOAT32 or gpu.architecture not in ARCHITECTURES:
         return simt
-    return _forced.get().family or (sm90 if gpu.architecture in HOPPER else sm80)
+    return _forced.get().family or (sm90_launch if gpu.architecture in HOPPER else sm80_launch)
 
 
 def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Compute) -> Any:
@@ -65,10 +70,17 @@ def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Comp
     return family_for(gpu, compute.dtype) if is_usual else simt
 
 
-def can_fuse(gpu: GPU, x: DeviceArray, weights: Weights, compute: Compute, activation: str) -> bool:
+def can_fuse(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Compute, activation: str) -> bool:
     """Say whether the product's epilogue can apply the activation. Halves of N must not share a warp."""
     has_partners = activation == GPT_OSS or weights.blocking.shape[1] % (2 * WARP_N) == 0
     return has_partners and family_of(gpu, x, weights, compute) is not simt
+
+
+def can_gather(gpu: GPU, x: DeviceArray, weights: Weights, compute: Compute, rows: int) -> bool:
+    """Say whether the product should fetch its own rows. With few of them, a sorted copy costs less."""
+    layout = layout_of(weights.blocking)
+    is_plain = compute.dtype == BFLOAT16 and layout.spans <= 1 and rows >= _GATHERED_ROWS * layout.experts
+    return is_plain and family_of(gpu, x, weights, compute) is sm90_launch
 
 
 def multiply(
@@ -79,8 +91,12 @@ def multiply(
     out: DeviceArray,
     compute: Compute,
     activation: str | None = None,
+    order: DeviceArray | None = None,
 ) -> None:
-    """Weights and groups on the host are copied to the GPU. An `activation` must be one that `can_fuse`."""
+    """Weights and groups on the host are copied to the GPU.
+
+    An `activation` must be one that `can_fuse`. If it `can_gather`, `order` may give each row's place in `x`.
+    """
     if not out.nbytes:
         return
     blocking, bias, prepared = weights.blocking, weights.bias, _prepared(queue, weights)
@@ -91,11 +107,13 @@ def multiply(
     if not isinstance(x, Packed):
         values = tokens.rotated(queue, x) if blocking.hadamard else x
         is_ready = family is not simt or values.dtype == BFLOAT16
-        operand = Tokens(values if is_ready else contiguous(queue, values, compute.held_as))
+        operand = Tokens(values if is_ready else contiguous(queue, values, compute.held_as), order=order)
     elif family is simt:
         operand = Tokens(tokens.decoded(queue, x, FLOAT32))
     else:
         types = tokens.multiply_for(x.blocking, layout.codes, first_use.usable_architecture(queue.gpu))
+        if compute.is_fp8 and family is sm90_launch and tokens.suits_w4a8(x.blocking, layout.codes):
+            types = W4A8
         if types.architectures == DESKTOP_BLACKWELL:
             formats = (x.blocking.format, blocking.format)
             known_answers.require_product(queue, types, *formats, multiply)
@@ -152,10 +170,10 @@ def _prepared(queue: Queue, weights: Weights) -> DeviceArray:
 
 
 def launch(queue: Queue, family: Any, product: Product) -> None:
-    chosen, tile, epilogue = _forced.get()
+    chosen, tile, epilogue, splits = _forced.get()
     if (tile and family is not chosen) or (epilogue and family is simt):
         raise ValueError(f"{tile or epilogue} is forced, but only {family.DESCRIPTION} can do this product")
     if family is simt:
         simt.multiply_grouped(queue, product, tile)  # type: ignore[arg-type]
     else:
-        family.launch(queue, plan_for(queue, product, epilogue), tile)
+        family.launch(queue, plan_for(queue, product, epilogue), tile, splits)

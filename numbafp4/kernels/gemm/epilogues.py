@@ -18,7 +18,7 @@ from numbafp4.arithmetic.modular import reduce_word
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, ceil_div, float_of, i32, minimum, select
 from numbafp4.device.ptx.memory import load_integer, load_words, store_if_less, store_pair_if_less
 from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2
-from numbafp4.device.ptx.warp import from_lane, from_partner_lane
+from numbafp4.device.ptx.warp import float_from_lane, from_partner_lane
 from numbafp4.device.ptx.words import sigmoid
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.kernels.gemm.problem import Params, Work, own_channels, seat
@@ -49,7 +49,7 @@ class TileWriter:
         target = self.epilogue.prepare(params, target)
         if self.has_token_scales:  # the warp loads all at once: loads between stores would each wait for L2
             row = work.row + (thread & 31)
-            held = tuple(token_scale(params.scales, 0, row, 32 * i) for i in unrolled(self.warp_loads))
+            held = tuple(token_scale(params, 0, row + 32 * i) for i in unrolled(self.warp_loads))
         for group in unrolled(self.m // 8):
             if 8 * (group & -4) < work.rows:  # the same in every lane, and for four groups
                 at, token = first + 4 * group, 8 * group
@@ -65,7 +65,7 @@ class TileWriter:
 
 @inline
 def _scaled(pair: Pair, held: Float, lane: Int) -> Pair:
-    scale = float_of(from_lane(bits_of(held), lane))
+    scale = float_from_lane(held, lane)
     return pair[0] * scale, pair[1] * scale
 
 
@@ -143,6 +143,11 @@ class FloatEpilogue:
         if self.dtype == FLOAT32:
             return bits_of(low)
         return pack_f16x2(low, high) if self.dtype == FLOAT16 else pack_bf16x2(low, high)
+
+
+@inline
+def bias_at(out: FloatOutput, expert: Int, channel: Int) -> Float:
+    return _bias(out, _bias_bits(out, expert, channel))
 
 
 @inline

@@ -15,6 +15,12 @@ def rounded_rows(rows: int) -> int:
     return -(-rows >> spare) << spare
 
 
+def most_m_blocks(rows: int, experts: int, m: int) -> int:
+    """Each expert with any rows may have one that is not full."""
+    busy = min(experts, rows)
+    return busy + (rows - busy) // m
+
+
 def busy_experts(rows: int, experts: int) -> float:
     """Guess how many have any rows. A token's experts differ, so a few rows mean as many experts."""
     return min(rows, 1.05 * experts * (1 - (1 - 1 / experts) ** rows), experts)

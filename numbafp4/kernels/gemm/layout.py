@@ -3,6 +3,7 @@
 A buffer is a header, then *atoms* of 64 channels x 64 of K, and then *fp32 scales* if the format has any.
 Atoms are ordered by expert, then along K, then along N. An *n_block* is the 64 channels of an atom, so any
 run of n_blocks at one K is a single copy. The fp32 scales are `[E, spans of K, channels]`, and multiply sums.
+MXFP4 has none, and keeps the *bases* of `bases.py` there.
 
 An atom is four *warp fragments* of 16 channels: their codes and then their one-byte scales, in the order
 of the tensor cores' A operand. Lane `t` has channels `2 * (t // 4)` and the next, and four registers a step:
@@ -11,11 +12,11 @@ of the tensor cores' A operand. Lane `t` has channels `2 * (t // 4)` and the nex
     channel    first    second       first    second
     K          its place, t % 4      the same in the step's second half
 
-**Bytes** (6-bit codes are widened) are stored `[channel][4 chunks of 16 along K][t // 4][16 bytes]`. These are
-the *core matrices* that wgmma reads from shared memory, so they can be either of its operands.
+**Bytes** (6-bit codes are widened) are stored `[channel][4 chunks of 16 along K][t // 4][16 bytes]`. These
+are the *core matrices* that wgmma reads from shared memory, so they can be either of its operands.
 
 **4-bit codes** are stored `[t][half of a step of 16][block of 32]`, a word for each. A word has that half's
-two registers for each of the block's two steps, so an FP8 multiply's lane also takes whole words.
+two registers for each of the block's two steps, so an FP8 multiply's lane takes whole words too.
 A code whose sign is at bit 15 and whose other bits are at 8 to 6 is a bfloat16 worth its E2M1 value times
 2**-126. Each half of a word is arranged so that nine shifts and masks put all four registers there (`s` sign,
 `e` exponent, `m` mantissa; the sign of register 2 belongs to the other half):
@@ -39,7 +40,7 @@ from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
 from numbafp4.arithmetic.primitives import Float, Int, ceil_div, float_of, i32, minimum, select
 from numbafp4.blocking import Blocking
 from numbafp4.device.specialise import device, inline
-from numbafp4.formats import E4M3, E8M0, ElementFormat
+from numbafp4.formats import E2M1, E4M3, E8M0, ElementFormat
 
 ATOM_N, ATOM_K = 64, 64
 WARP_N = 16
@@ -63,7 +64,7 @@ _E4M3_GAIN = 119
 _E4M3_REBIAS = (E4M3_TOP_BITS >> 7) - _E4M3_GAIN << 3
 _E4M3_NAN = STORED_NAN & ~7
 
-_FIELDS, _TOP_EXPONENT = 0x81C081C0, 0x01000100
+_FIELDS, _FLOAT16_FIELDS, _TOP_EXPONENT = 0x81C081C0, 0x8E008E00, 0x01000100
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,11 @@ class Codes:
     @property
     def has_fp32_scales(self) -> bool:
         return self.scale != E8M0
+
+    @property
+    def has_bases(self) -> bool:
+        """Say whether the weights can be decoded to FP8."""
+        return (self.element, self.scale, self.block) == (E2M1, E8M0, 32)
 
     @property
     def may_have_special_values(self) -> bool:
@@ -187,8 +193,13 @@ class Layout(NamedTuple):
         return HEADER_BYTES + self.experts * self.expert_bytes
 
     @property
+    def expert_floats(self) -> int:
+        """An expert's fp32 scales, or its bases."""
+        return (self.spans + self.codes.has_bases) * self.n_blocks * ATOM_N
+
+    @property
     def nbytes(self) -> int:
-        return self.fp32_scales_start + 4 * self.experts * self.spans * self.n_blocks * ATOM_N
+        return self.fp32_scales_start + 4 * self.experts * self.expert_floats
 
 
 def span_of(blocking: Blocking) -> int:
@@ -230,6 +241,20 @@ def unpack_fragment(word: Int) -> tuple[Int, Int, Int, Int]:
     """Return four registers of two placed codes."""
     last = (word << 2) & (_FIELDS ^ _TOP_EXPONENT) | (word >> 6) & _TOP_EXPONENT
     return i32(word & _FIELDS), i32((word << 6) & _FIELDS), i32(_rotated_right(word, 4) & _FIELDS), i32(last)
+
+
+@inline
+def unpack_for_float16(word: Int) -> tuple[Int, Int, Int, Int]:
+    """Return the registers with each code's other bits at 11 to 9. A multiply does two shifts at once."""
+    first, second = (word & _FIELDS) * (1 + 8), (word & 0x02070207) * (64 + 512)
+    third, last = (_rotated_right(word, 4) & _FIELDS) * (1 + 8), (word & 0x20302030) * (4 + 32)
+    last = last & (_FLOAT16_FIELDS ^ 0x08000800) | word >> 3 & 0x08000800
+    return (
+        i32(first & _FLOAT16_FIELDS),
+        i32(second & _FLOAT16_FIELDS),
+        i32(third & _FLOAT16_FIELDS),
+        i32(last),
+    )
 
 
 @inline

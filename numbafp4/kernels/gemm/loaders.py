@@ -8,7 +8,9 @@ from numba import int32, int64
 from numbafp4.arithmetic.primitives import Int, ceil_div, i32, maximum, minimum
 from numbafp4.device.ptx import asynchronous as tma
 from numbafp4.device.ptx.copies import CHUNK, copy_if_less
+from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.warp import block_index
+from numbafp4.device.ptx.words import advanced
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.kernels.gemm.decoders import Decoder
 from numbafp4.kernels.gemm.layout import HEADER_BYTES, K_TILE_BYTES, K_TILE_SCALE_BYTES, WARP_N
@@ -23,15 +25,15 @@ class Source(NamedTuple):
 
     address: Int
     run_bytes: Int
-    run_step: Int
-    k_tile_step: Int
+    half_step: Int
+    atom_step: Int
 
 
 @dataclass(frozen=True)
 class WeightRuns:
     """A k_tile of a tile's weights is a few runs of the buffer, which a stage holds one after the other.
 
-    There is a run for each atom along K, or else for each of the epilogue's `halves` of N.
+    There is a run for each atom along K, and within that for each of the epilogue's `halves` of N.
     """
 
     decoder: Decoder
@@ -52,24 +54,37 @@ class WeightRuns:
         pitch = problem.n_blocks * codes.atom_bytes
         atoms_before = work.expert * problem.k_atoms + work.k_start * self.decoder.k_atoms
         address = params.weights + HEADER_BYTES + atoms_before * pitch + work.n_block * self.n_block_bytes
-        run_step = (problem.n >> 1) // WARP_N * codes.fragment_bytes if self.halves > 1 else pitch
-        return Source(
-            address, i32(work.n_blocks * self.n_block_bytes), run_step, self.decoder.k_atoms * pitch
-        )
+        half_step = (problem.n >> 1) // WARP_N * codes.fragment_bytes if self.halves > 1 else 0
+        return Source(address, i32(work.n_blocks * self.n_block_bytes), half_step, pitch)
 
     @device
     def fragment(self, start: Int, n_block: Int, n_blocks: int, thread: Int) -> tuple[Int, Int, Int]:
         """Return a decoder's arguments, for a k_tile that lies at `start` with room for `n_blocks`."""
         (half, reader), run_bytes = seat(thread, self.halves), n_blocks * self.n_block_bytes
         own = i32(half * run_bytes + (reader >> 5) * self.decoder.codes.fragment_bytes)
-        return start + n_block * self.n_block_bytes + own, i32(reader & 31), run_bytes
+        return start + n_block * self.n_block_bytes + own, i32(reader & 31), self.halves * run_bytes
 
     @device
-    def load_in_bulk(self, source: Source, address: Int, target: Int, n_blocks: int, signal: tuple) -> None:
-        """Copy the k_tile at `address` with TMA. `signal` is the barrier and the cache policy."""
+    def run_offset(self, source: Source, run: int, atoms_left: Int) -> Int:
+        """Where the buffer ends within a k_tile, the last atom is read again, and meets zeros in `x`."""
+        atom = (
+            minimum(run // self.halves, atoms_left - 1) if self.decoder.may_end_early else run // self.halves
+        )
+        return atom * source.atom_step + run % self.halves * source.half_step
+
+    @device
+    def load_in_bulk(self, source: Source, place: tuple, target: Int, n_blocks: int, signal: tuple) -> None:
+        """Copy a k_tile with TMA, given its address and the atoms left, and the barrier and cache policy."""
         for run in unrolled(self.runs):
-            place = target + run * n_blocks * self.n_block_bytes
-            tma.copy_bytes(place, address + run * source.run_step, source.run_bytes, signal[0], signal[1])
+            own = place[0] + self.run_offset(source, run, place[1])
+            tma.copy_bytes(target + run * n_blocks * self.n_block_bytes, own, source.run_bytes, *signal)
+
+    @device
+    def prefetch(self, source: Source, atoms: Int) -> None:
+        for atom in range(atoms):
+            for half in unrolled(self.halves):
+                offset = atom * source.atom_step + half * source.half_step
+                tma.prefetch_bytes(source.address + offset, source.run_bytes)
 
 
 class Boxes(NamedTuple):
@@ -112,6 +127,37 @@ class Rows(NamedTuple):
     address: Address
     size: int64
     pitch: int64
+
+
+class IndexedRows(NamedTuple):
+    rows: Rows
+    tokens: Address  # int32: for each row of the product, its row of `x`
+
+
+@dataclass(frozen=True)
+class GatheredTokens:
+    """Has a warpgroup copy each row from wherever it lies, 16 bytes a thread. TMA takes only neighbours."""
+
+    m: int
+
+    params: ClassVar = IndexedRows
+
+    @device
+    def own_tokens(self, x: IndexedRows, work: Work, thread: Int) -> tuple:
+        rows = tuple(minimum(row + (thread >> 3), work.rows - 1) for row in unrolled(0, self.m, _ROWS_A_TURN))
+        first, load = x.tokens + 4 * work.row, load_words("global", 1)
+        return tuple(load(first + 4 * rows[turn])[0] for turn in unrolled(self.m // _ROWS_A_TURN))
+
+    @device
+    def load(self, x: Rows, tokens: tuple, rows: Int, k_tile: Int, target: Int, thread: Int) -> None:
+        column, own = (
+            k_tile * K_TILE_BYTES + (thread & 7) * CHUNK,
+            i32(target + swizzled(thread >> 3, thread & 7)),
+        )
+        size, left = i32(max(min(x.size - column, CHUNK), 0)), i32(rows - (thread >> 3))
+        for turn in unrolled(self.m // _ROWS_A_TURN):
+            row, source = turn * _ROWS_A_TURN, advanced(x.address + column, tokens[turn], x.pitch)
+            copy_if_less(own + row * K_TILE_BYTES, source, size, row, left)
 
 
 class Cursor(NamedTuple):
@@ -172,18 +218,13 @@ class AsyncLoader:
             copy_if_less(target + row * K_TILE_BYTES, cursor.x + row * pitch, size, row + (thread >> 3), rows)
         target = i32(stage + self.weights_offset + thread * CHUNK)
         for run in unrolled(self.weights.runs):
-            # Only buffers for multiplies that take scales can end in the middle of a k_tile.
-            size = i32(CHUNK * (run < cursor.atoms_left) if self.has_scales else CHUNK)
+            own, size = cursor.w + self.weights.run_offset(source, run, cursor.atoms_left), i32(CHUNK)
+            if self.weights.decoder.may_end_early and run // self.weights.halves >= cursor.atoms_left:
+                size = i32(0)  # codes may be infinite here
             for turn in unrolled(self.turns_a_run):
                 done = turn * WARPGROUP * CHUNK
                 place = target + run * self.n_blocks * self.weights.n_block_bytes + done
-                copy_if_less(
-                    place,
-                    cursor.w + run * source.run_step + done,
-                    size,
-                    done + thread * CHUNK,
-                    source.run_bytes,
-                )
+                copy_if_less(place, own + done, size, done + thread * CHUNK, source.run_bytes)
         if self.has_scales:
             target = i32(stage + self.m * K_TILE_BYTES + thread * K_TILE_SCALE_BYTES)
             copy_if_less(target, cursor.x_scales, K_TILE_SCALE_BYTES, thread, rows)
@@ -194,6 +235,6 @@ class AsyncLoader:
             cursor.x + K_TILE_BYTES,
             i32(cursor.x_left - K_TILE_BYTES),
             cursor.x_scales + K_TILE_SCALE_BYTES,
-            cursor.w + source.k_tile_step,
+            cursor.w + self.weights.decoder.k_atoms * source.atom_step,
             i32(cursor.atoms_left - self.weights.decoder.k_atoms),
         )

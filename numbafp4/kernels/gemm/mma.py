@@ -1,4 +1,4 @@
-"""Multiplying a k_tile, and adding up sums that were split along K.
+"""Multiplying a k_tile.
 
 A thread's accumulators `acc` are four for every eight tokens: its first channel's even and odd token, and
 then its second channel's.
@@ -11,12 +11,8 @@ import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32
 from numbafp4.device.ptx import mma, wgmma
-from numbafp4.device.ptx.memory import load_words, shared_base, store_words
-from numbafp4.device.ptx.warp import sync_threads
+from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.specialise import device, unrolled
-from numbafp4.kernels.gemm.problem import WARPGROUP, Role
-
-_GROUP_BYTES = 16 * WARPGROUP
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,21 @@ class Accumulators:
     def clear(self, acc: Any) -> None:
         for i in unrolled(self.count):
             acc[i] = 0
+
+    @device
+    def words(self, acc: Any, group: int) -> tuple:
+        """Return the bits of four sums."""
+        return tuple(
+            acc[4 * group + i] if self.are_integers else bits_of(acc[4 * group + i]) for i in unrolled(4)
+        )
+
+    @device
+    def add_from_shared(self, acc: Any, start: Int, group_bytes: int) -> None:
+        for group in unrolled(self.count // 4):
+            words = load_words("shared", 4)(start + group * group_bytes)
+            for i in unrolled(4):
+                at = 4 * group + i
+                acc[at] = i32(acc[at] + words[i]) if self.are_integers else acc[at] + float_of(words[i])
 
 
 @dataclass(frozen=True)
@@ -66,40 +77,3 @@ class MmaSync:
             a, b = tuple(w[4 * step + i] for i in unrolled(4)), (x[step][2 * half], x[step][2 * half + 1])
             sums = mma.multiply(self.types)(sums, a, b, w_scales[step], x_scales[step])
         return sums
-
-
-@dataclass(frozen=True)
-class SplitK:
-    """Adds the sums of `ways` warpgroups into the first's, through shared memory and in a fixed order."""
-
-    ways: int
-    acc: Accumulators
-    offset: int
-
-    @device
-    def reduce(self, acc: Any, role: Role) -> None:
-        groups = self.acc.count // 4
-        split_bytes = groups * _GROUP_BYTES
-        start = i32(
-            shared_base() + self.offset + role.n_block * (self.ways - 1) * split_bytes + 16 * role.thread
-        )
-        if role.split:
-            own = i32(start + (role.split - 1) * split_bytes)
-            for group in unrolled(groups):
-                words = tuple(self.word_of(acc[4 * group + i]) for i in unrolled(4))
-                store_words("shared", 4)(own + group * _GROUP_BYTES, words)
-        sync_threads(1 + role.n_block, WARPGROUP * self.ways)
-        if not role.split:
-            for other in range(self.ways - 1):
-                for group in unrolled(groups):
-                    words = load_words("shared", 4)(i32(start + other * split_bytes) + group * _GROUP_BYTES)
-                    for i in unrolled(4):
-                        at = 4 * group + i
-                        acc[at] = (
-                            i32(acc[at] + words[i]) if self.acc.are_integers else acc[at] + float_of(words[i])
-                        )
-        sync_threads(1 + role.n_block, WARPGROUP * self.ways)  # before the next tile's sums overwrite these
-
-    @device
-    def word_of(self, value: Any) -> Int:
-        return value if self.acc.are_integers else bits_of(value)

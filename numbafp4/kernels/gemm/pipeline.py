@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from numbafp4.arithmetic.primitives import Int, i32, select
 from numbafp4.device.ptx import asynchronous as tma
+from numbafp4.device.ptx import cluster
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.warp import block_index, from_lane, sync_warp
 from numbafp4.device.specialise import device, inline
-from numbafp4.kernels.gemm.problem import WARPGROUP, Problem, Work
+from numbafp4.kernels.gemm.problem import WARPGROUP, Problem, Work, k_share
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile
 
 
@@ -88,7 +89,7 @@ class Pipeline:
         tma.barrier_arrive(self.empty(slot))
         if self.tile.cluster > 1:
             sync_warp()
-            tma.barrier_arrive_in_pair(self.empty(slot), i32(2 * (thread & 31) + (~block_index() & 1)))
+            cluster.barrier_arrive_in_pair(self.empty(slot), i32(2 * (thread & 31) + (~block_index() & 1)))
 
     @device
     def announce(self, slot: Slot, work: Work) -> None:
@@ -102,4 +103,5 @@ class Pipeline:
         expert, row, n_block, shape = load_words("shared", 4)(slot.stage + self.tile.operand_bytes)
         # Read from one lane, so that the compiler knows that the warp agrees on each branch.
         rows, n_blocks = from_lane(shape >> 8, 0), from_lane(shape & 0xFF, 0)
-        return Work(expert, row, rows, n_block, n_blocks, i32(0), problem.k_tiles, i32(0))
+        work = Work(expert, row, rows, n_block, n_blocks, i32(0), problem.k_tiles, i32(0))
+        return k_share(work, cluster.cluster_rank(), problem.splits) if self.tile.most_splits > 1 else work

@@ -10,12 +10,14 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels.gemm import decoders, epilogues
+from numbafp4.kernels.gemm.e5m2_decoder import W4A8, NibblesToE5m2
 from numbafp4.kernels.gemm.layout import ATOM_K, ATOM_N, FP32_SCALE_SPAN, K_TILE_BYTES, Codes
 from numbafp4.kernels.gemm.loaders import Rows
 from numbafp4.kernels.gemm.problem import Fp32Scales, Params, Problem
 from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.gemm.scaling import Promotion
 from numbafp4.kernels.quant import convert
+from numbafp4.runtime.kernel import INT32
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -37,20 +39,27 @@ class Parts:
     epilogue: Any
     promotion: Promotion | None = None
     has_token_scales: bool = False  # that are applied after the loop along K
+    gathers_rows: bool = False
+    is_token_major: bool = False  # it multiplies as `sm90_blocks` does
 
 
 class Plan(NamedTuple):
     parts: Parts
     params: Params
+    product: Product
 
 
 def plan_for(queue: Queue, product: Product, own_epilogue: type | None = None) -> Plan:
     """Plan a product, first converting `x` and the bias if the kernels cannot read them as they are."""
     x, layout, groups = product.x, product.layout, product.groups
-    decoder, promotion = decoder_for(layout.codes, x.types), _promotion_for(product)
-    scales_vary = promotion is not None and promotion != Promotion()
-    epilogue, out = _epilogue_for(queue, product, layout.spans > 0 and not scales_vary, own_epilogue)
-    parts = Parts(decoder, epilogue, promotion, x.factors is not None and not scales_vary)
+    if groups and groups.dtype.itemsize < 4:
+        groups = convert.contiguous(queue, groups, INT32)
+    decoder = decoder_for(layout.codes, x.types)
+    promotion = None if decoder.uses_bases else _promotion_for(product)
+    epilogue, out = _epilogue_for(queue, product, layout.spans == 1, own_epilogue)
+    parts = Parts(
+        decoder, epilogue, promotion, x.factors is not None and x.factors.shape[1] == 1, x.order is not None
+    )
 
     k_tiles, channels = ceil_div(product.k, ATOM_K * decoder.k_atoms), layout.n_blocks * ATOM_N
     problem = Problem(
@@ -66,25 +75,24 @@ def plan_for(queue: Queue, product: Product, own_epilogue: type | None = None) -
         group_m=group_m_for(product.rows // layout.experts, layout.n_blocks * decoder.k_tile_bytes),
     )
     scales = Fp32Scales(
-        channels=product.weights[layout.fp32_scales_start :,],
-        expert_step=layout.spans * channels,
-        channel_span_step=channels * (layout.spans > 1),
-        tokens=x.factors,
-        token_span_step=x.factors.shape[1] if x.factors and x.factors.shape[0] > 1 else 0,
+        product.weights[layout.fp32_scales_start :,],
+        layout.expert_floats,
+        channels * (layout.spans > 1),
+        x.factors,
+        *_steps_of(x.factors),
     )
     if x.types.scale:
         rows = Rows(x.values, k_tiles * K_TILE_BYTES, x.values.shape[-1])
     else:
-        dtype = BFLOAT16 if x.types == BF16 else x.values.dtype
-        rows = _aligned_rows(queue, x.values, dtype, product.rows, product.k)
-    return Plan(parts, Params(rows, product.weights, problem, scales, out))
+        rows = _aligned_rows(queue, x.values, BFLOAT16 if x.types == BF16 else x.values.dtype, product.k)
+    return Plan(parts, Params(rows, product.weights, problem, scales, out), product)
 
 
 def decoder_for(codes: Codes, types: Multiply) -> decoders.Decoder:
-    are_nibbles = codes.element.bits == 4
-    if types == BF16:
-        return decoders.NibblesToBf16(codes) if are_nibbles else decoders.BytesToBf16(codes)
-    return decoders.RawNibbles(codes, types) if are_nibbles else decoders.RawBytes(codes, types)
+    if codes.element.bits != 4:
+        return decoders.BytesToBf16(codes) if types == BF16 else decoders.RawBytes(codes, types)
+    kinds = {BF16: decoders.NibblesToBf16, W4A8: NibblesToE5m2}
+    return kinds.get(types, decoders.RawNibbles)(codes, types)
 
 
 def item_code(dtype: np.dtype) -> int:
@@ -96,12 +104,16 @@ def group_m_for(expert_rows: int, k_tile_bytes: int) -> int:
 
 
 def _promotion_for(product: Product) -> Promotion | None:
-    types, token_scales, layout = product.x.types, product.x.factors, product.layout
-    if layout.spans > 1 or (token_scales is not None and token_scales.shape[0] > 1):
-        by_channel, by_token = layout.spans > 0, token_scales is not None
-        span_shift = (FP32_SCALE_SPAN // (4 * types.depth)).bit_length() - 1
-        return Promotion(by_channel, by_token, span_shift, by_channel and by_token and layout.is_level)
+    types, token_scales = product.x.types, product.x.factors
+    by_channel, by_token = product.layout.spans > 1, token_scales is not None and token_scales.shape[1] > 1
+    if by_channel or by_token:
+        return Promotion(by_channel, by_token, (FP32_SCALE_SPAN // (4 * types.depth)).bit_length() - 1)
     return None if types == BF16 or types.scale or types.is_integer else Promotion()
+
+
+def _steps_of(scales: DeviceArray | None) -> list[int]:
+    axes = zip(scales.shape, scales.byte_strides, strict=True) if scales else [(1, 0)] * 2
+    return [stride // 4 * (size > 1) for size, stride in axes]
 
 
 def _epilogue_for(
@@ -119,7 +131,7 @@ def _epilogue_for(
     return epilogue, epilogues.FloatOutput(out, bias, bias_dtype, product.bias_pitch)
 
 
-def _aligned_rows(queue: Queue, x: DeviceArray, dtype: np.dtype, rows: int, k: int) -> Rows:
+def _aligned_rows(queue: Queue, x: DeviceArray, dtype: np.dtype, k: int) -> Rows:
     """Return `x` as loaders can copy it. A row's size is even, since TMA is told of 16-bit items."""
     size = k * dtype.itemsize
     if x.dtype == dtype and size % 2 == 0:
@@ -127,7 +139,7 @@ def _aligned_rows(queue: Queue, x: DeviceArray, dtype: np.dtype, rows: int, k: i
         if step == dtype.itemsize and pitch >= size and not (x.pointer | pitch) % _X_ALIGNMENT:
             return Rows(x, size, pitch)
     pitch = size + -size % _X_ALIGNMENT
-    padded = queue.temporary((rows, pitch // dtype.itemsize), dtype)
+    padded = queue.temporary((x.size // k, pitch // dtype.itemsize), dtype)
     if size % 2:
         queue.fill(padded, 0)
     convert.copy(queue, x, padded)

@@ -7,6 +7,7 @@ from numba import int32
 from numbafp4.arithmetic.primitives import Int, i32, minimum
 from numbafp4.device.specialise import inline
 from numbafp4.kernels.gemm.layout import ATOM_N
+from numbafp4.kernels.grid import ceil_udiv
 from numbafp4.runtime.kernel import Address
 
 WARPGROUP = 128
@@ -16,7 +17,7 @@ class Problem(NamedTuple):
     """The sizes of a product, and which rows each expert has."""
 
     groups: Address  # counts or offsets; None gives the one expert every row
-    group_item: int32  # their dtype's size, negated if it is signed, so that one kernel reads them all
+    group_item: int32  # their dtype's size, 4 or 8, negated if it is signed, so that one kernel reads all
     has_counts: int32
     experts: int32
     rows: int32
@@ -25,6 +26,8 @@ class Problem(NamedTuple):
     k_atoms: int32  # that are stored
     k_tiles: int32
     group_m: int32  # m_blocks that tiles go down before they move along N
+    splits: int32 = 1  # ranges of K that are summed apart, and then added in order
+    prefetch: int32 = 17
 
 
 class Fp32Scales(NamedTuple):
@@ -33,7 +36,8 @@ class Fp32Scales(NamedTuple):
     channels: Address  # [experts, spans, channels]
     expert_step: int32
     channel_span_step: int32
-    tokens: Address  # [spans, rows]
+    tokens: Address
+    token_step: int32
     token_span_step: int32
 
 
@@ -66,6 +70,15 @@ class Role(NamedTuple):
     n_block: Int
     split: Int
     thread: Int
+
+
+@inline
+def k_share(work: Work, split: Int, ways: Int) -> Work:
+    """Return the tile with one of `ways` ranges of its k_tiles. The last ranges may be short, or empty."""
+    share = ceil_udiv(work.k_end - work.k_start, ways)
+    start = i32(work.k_start + split * share)
+    end = minimum(start + share, work.k_end)
+    return Work(work.expert, work.row, work.rows, work.n_block, work.n_blocks, start, end, work.is_read_once)
 
 
 @inline

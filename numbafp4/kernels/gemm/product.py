@@ -16,7 +16,8 @@ class Tokens(NamedTuple):
 
     values: DeviceArray
     types: Multiply = BF16
-    factors: DeviceArray | None = None  # [spans of K, rows and some to spare]
+    factors: DeviceArray | None = None  # float32 scales: [rows or 1, spans of K], with any strides
+    order: DeviceArray | None = None  # int32: for each row of the product, its row of `values`
 
 
 class Product(NamedTuple):

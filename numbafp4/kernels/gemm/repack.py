@@ -13,6 +13,7 @@ from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import E4M3, E8M0
+from numbafp4.kernels.gemm.bases import fill_bases
 from numbafp4.kernels.gemm.fp32_scales import fill_fp32_scales
 from numbafp4.kernels.gemm.layout import (
     ATOM_K,
@@ -23,8 +24,8 @@ from numbafp4.kernels.gemm.layout import (
     Layout,
     layout_of,
     pack_fragment,
-    span_of,
 )
+from numbafp4.kernels.gemm.packed_rows import PackedRows, rows_of, scale_at
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.operands import Packed
@@ -35,30 +36,6 @@ from numbafp4.runtime.views import DeviceArray
 cuda = import_cuda()
 
 _STAGING_BYTES = 64 << 20
-
-
-class PackedRows(NamedTuple):
-    """An operand as `quantize` packs it, with a one-byte scale for each `block` of a row."""
-
-    data: Annotated[Items, np.uint8]
-    scales: Annotated[Items, np.uint8]
-    k: int64
-    row_bytes: int64
-    block: int64
-    row_scales: int64
-
-
-def rows_of(packed: Packed) -> PackedRows:
-    k, block = packed.blocking.shape[-1], span_of(packed.blocking)
-    return PackedRows(packed.data, packed.scales, k, packed.data.shape[-1], block, ceil_div(k, block))
-
-
-@inline
-def scale_at(source: PackedRows, row: Int, column: Int, padding: Int) -> Int:
-    """Return the scale of a code, or `padding` for a negative row or a column past the last."""
-    if row < 0 or column >= source.k:
-        return i32(padding)
-    return i32(source.scales[row * source.row_scales + column // source.block])
 
 
 class Params(NamedTuple):
@@ -178,7 +155,9 @@ def _repack_experts(queue: Queue, packed: Packed, layout: Layout, buffer: Device
     words = buffer.reinterpret((experts * layout.expert_bytes // 4,), np.int32, start)
     params = Params(rows_of(packed), buffer, words, words.size, n, layout.k_atoms)
     queue.launch(Kernel(repack_words, Repack(codes)), blocks_for(words.size, queue.gpu), params)
+    start = layout.fp32_scales_start + 4 * first * layout.expert_floats
     if layout.span:
-        start = layout.fp32_scales_start + 4 * first * layout.spans * channels
         scales = buffer.reinterpret((experts, layout.spans, channels), np.float32, start)
         fill_fp32_scales(queue, packed, codes.scale is None, codes.shortfall, scales, layout.spans * channels)
+    elif codes.has_bases:
+        fill_bases(queue, packed, buffer.reinterpret((experts, channels), np.float32, start))

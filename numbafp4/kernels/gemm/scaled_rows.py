@@ -18,7 +18,7 @@ from numbafp4.device.ptx.mma import Multiply
 from numbafp4.device.specialise import device
 from numbafp4.formats import E4M3, BlockFormat
 from numbafp4.kernels.gemm.layout import K_TILE_BYTES, K_TILE_SCALE_BYTES
-from numbafp4.kernels.gemm.repack import PackedRows, rows_of, scale_at
+from numbafp4.kernels.gemm.packed_rows import PackedRows, rows_of, scale_at
 from numbafp4.kernels.grid import THREADS, blocks_for
 from numbafp4.operands import Packed
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig

@@ -1,7 +1,7 @@
 """Float32 scales of channels and of tokens, and promoting sums under those that change along K.
 
-If any scales change along K then all are applied as each k_tile's sums are promoted, and otherwise all
-are applied after the loop. On Hopper they go through the pipeline, since a load from L2 outlasts a k_tile.
+An operand's scales are applied as each k_tile's sums are promoted if they change along K, and otherwise after
+the loop. On Hopper the former go through the pipeline, since a load from L2 outlasts a k_tile.
 """
 
 from dataclasses import dataclass
@@ -31,7 +31,6 @@ class Promotion:
     by_channel: bool = False
     by_token: bool = False
     span_shift: int = 0  # a span of K under one scale is `1 << span_shift` k_tiles
-    is_joint: bool = False  # an n_block's channels share a scale, which can go into the tokens' beforehand
 
 
 @inline
@@ -46,8 +45,10 @@ def _channel_address(scales: Fp32Scales, expert: Int, span: Int, channel: Int) -
 
 
 @inline
-def token_scale(scales: Fp32Scales, span: Int, row: Int, offset: int) -> Float:
-    address = scales.tokens + 4 * i32(span * scales.token_span_step + row) + 4 * offset
+def token_scale(params: Params, span: Int, row: Int) -> Float:
+    """A tile asks for all its width, so rows past the last get the last one's."""
+    scales, row = params.scales, minimum(row, params.problem.rows - 1)
+    address = scales.tokens + 4 * i32(span * scales.token_span_step + row * scales.token_step)
     return float_of(load_words("global", 1)(address)[0])
 
 
@@ -66,6 +67,7 @@ class ChannelScaleLoader:
     n_blocks: int
     halves: int
     span_shift: int
+    is_read_once: bool  # in a tile's first k_tile
 
     @device
     def load(self, params: Params, work: Work, k_tile: Int, target: Int, barrier: Int) -> None:
@@ -88,16 +90,11 @@ class TokenScaleLoader:
     """Feeds a k_tile's scales for the tile's tokens, from the three warps beside the producer's.
 
     A tile starts at any row, so they come a word at a time. Of each eight, the even ones go first.
-    Joint scales have a table for each n_block, times that n_block's own scale: half the multiplies later.
     """
 
     region: Region
     pipeline: Pipeline
-    promotion: Promotion
-
-    @property
-    def tables(self) -> int:
-        return self.pipeline.tile.n_blocks if self.promotion.is_joint else 1
+    span_shift: int
 
     def runs_of(self, tokens: int) -> int:
         return ceil_div(self.pipeline.tile.m, tokens)
@@ -105,38 +102,25 @@ class TokenScaleLoader:
     @device
     def feed(self, params: Params, work: Work, k_tile: Int, slot: Slot, lane: Int) -> None:
         """Fill one stage. The loads start before the stage is free."""
-        tile, tables, runs = self.pipeline.tile, self.tables, self.runs_of(32)
-        shared, own = registers(tile.k_tiles * tables, np.float32), registers(tile.k_tiles * runs, np.float32)
+        tile, runs = self.pipeline.tile, self.runs_of(32)
+        own = registers(tile.k_tiles * runs, np.float32)
         for i in unrolled(tile.k_tiles):
-            span = minimum(k_tile + i, work.k_end - 1) >> self.promotion.span_shift
-            for table in unrolled(tables):
-                shared[i * tables + table] = self.n_block_scale(params, work, span, table)
+            span = minimum(k_tile + i, work.k_end - 1) >> self.span_shift
             for run in unrolled(runs):
-                own[i * runs + run] = token_scale(params.scales, span, work.row + lane, 32 * run)
+                own[i * runs + run] = token_scale(params, span, work.row + lane + 32 * run)
         self.pipeline.acquire(slot)
         place = lane & 0b11000 | (lane & 1) << 2 | (lane & 6) >> 1
         for i in unrolled(tile.k_tiles):
             target = i32(self.region.address(slot, i) + 4 * place)
-            for table in unrolled(tables):
-                for run in unrolled(runs):
-                    if 32 * run + 32 <= tile.m or lane < 16:
-                        word = bits_of(own[i * runs + run] * shared[i * tables + table])
-                        store_words("shared", 1)(target + 4 * (table * tile.m + 32 * run), (word,))
+            for run in unrolled(runs):
+                if 32 * run + 32 <= tile.m or lane < 16:
+                    store_words("shared", 1)(target + 128 * run, (bits_of(own[i * runs + run]),))
         tma.barrier_arrive(self.pipeline.full(slot))
-
-    @device
-    def n_block_scale(self, params: Params, work: Work, span: Int, n_block: int) -> Float:
-        if not self.promotion.is_joint:
-            return ONES[0]
-        channel = minimum(work.n_block + n_block, params.problem.n_blocks - 1) * ATOM_N
-        address = _channel_address(params.scales, work.expert, span, channel)
-        return float_of(load_words("global", 1)(address)[0])
 
     @device
     def read(self, slot: Slot, k_tile: Int, role: Role, scales: Any) -> None:
         """Fill `scales` with the thread's two for every eight tokens."""
-        table = 4 * self.pipeline.tile.m * role.n_block if self.promotion.is_joint else 0
-        start = self.region.address(slot, k_tile) + i32(table + 16 * (role.thread >> 3 & 3))
+        start = self.region.address(slot, k_tile) + i32(16 * (role.thread >> 3 & 3))
         for run in unrolled(self.runs_of(16)):
             words = load_matrices(start + 64 * run)  # quicker here than a plain load of four words
             for i in unrolled(4):

@@ -17,21 +17,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum
-from numbafp4.device.ptx.memory import load_integer
-from numbafp4.device.ptx.warp import from_lane, from_lower_lane, warp_sum
-from numbafp4.device.specialise import device, inline
+from numbafp4.arithmetic.primitives import Int, i32, maximum, minimum, select
+from numbafp4.device.ptx.memory import load_words
+from numbafp4.device.ptx.warp import from_lane, from_lower_lane, thread_index, warp_sum
+from numbafp4.device.ptx.words import advanced
+from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.kernels.gemm.problem import Problem, Work
 from numbafp4.kernels.grid import ceil_udiv, udiv
 
-_NO_M_BLOCK = (np.int32(0),) * 4
+_NO_EXPERT = (np.int32(0),) * 4
+_BATCH = 4
 
 
 class Survey(NamedTuple):
     """Each lane's run of neighbouring experts, and where it starts among the rows and the m_blocks."""
 
     experts: Int
-    first_row: Int
+    first_row: Int  # if there are counts
     m_blocks_before: Int
     m_blocks_through: Int
     m_blocks: Int  # of all lanes
@@ -71,26 +73,39 @@ class GroupedScheduler:
 
 @inline
 def _survey(problem: Problem, m: int, n_blocks: int, lane: Int) -> Survey:
-    run = ceil_udiv(problem.experts, 32)
-    first = minimum(lane * run, problem.experts)
-    last = minimum(first + run, problem.experts)
-    first_row = i32(0)
-    if problem.has_counts:
-        for expert in range(first, last):
-            first_row = _end_row(problem, expert, first_row)
-        through = from_lower_lane(_running_sum(first_row, lane, problem.rows), 1)
-        first_row = through if lane else i32(0)
-    elif problem.groups:
-        first_row = _read_group(problem, first)
-    row, own = first_row, i32(0)
-    for expert in range(first, last):
-        end = _end_row(problem, expert, row)
-        row, own = end, i32(own + ceil_udiv(end - row, m))
     # Offsets that overlap could count more tiles than 32 bits hold.
-    most = udiv(1 << 30, ceil_udiv(problem.n_blocks, n_blocks))
+    most, zero = udiv(1 << 30, ceil_udiv(problem.n_blocks, n_blocks)), i32(0)
+    if problem.groups == 0:
+        return Survey(zero, zero, zero, zero, minimum(ceil_udiv(problem.rows, m), most))
+    run, first_row = ceil_udiv(problem.experts, 32), zero
+    first, last = minimum(lane * run, problem.experts), minimum((lane + 1) * run, problem.experts)
+    while True:
+        rows, own = _count_run(problem, first, last, m, i32(problem.rows - first_row))
+        if not problem.has_counts:
+            break
+        through = _running_sum(rows, lane, problem.rows + 1, 32)
+        below = minimum(from_lower_lane(through, 1), problem.rows)
+        first_row = below if lane else zero
+        if from_lane(through, 31) <= problem.rows:  # or else count again, up to the rows that exist
+            break
     own = minimum(own, most)
-    through = _running_sum(own, lane, most)
+    through = _running_sum(own, lane, most, 32)
     return Survey(run, first_row, i32(through - own), through, from_lane(through, 31))
+
+
+@inline
+def _count_run(problem: Problem, first: Int, last: Int, m: int, room: Int) -> tuple[Int, Int]:
+    """Return the rows and the m_blocks of some experts. Their loads go out a few at a time."""
+    rows, m_blocks, batch = i32(0), i32(0), first
+    while batch < last:
+        ends = tuple(_end_of(problem, minimum(batch + i, last - 1)) for i in unrolled(_BATCH))
+        start = _start_of(problem, batch)
+        for i in unrolled(_BATCH):
+            count = maximum(minimum(ends[i] - start, room - rows), 0) if i32(batch + i) < last else i32(0)
+            start = i32(0) if problem.has_counts else ends[i]
+            rows, m_blocks = i32(rows + count), i32(m_blocks + ceil_udiv(count, m))
+        batch = i32(batch + _BATCH)
+    return rows, m_blocks
 
 
 @inline
@@ -124,12 +139,13 @@ def _work(problem: Problem, survey: Survey, tail: Tail, index: Int, m: int, m_st
     columns = ceil_udiv(problem.n_blocks, width)
     further = udiv(index, columns)
     m_block, n_block = i32(m_block + further), i32(first_n_block + (index - further * columns) * width)
-    exists = m_block < survey.m_blocks
-    expert, row, rows, is_alone = (
-        _find_m_block(problem, survey, m_block, m, m_step) if exists else _NO_M_BLOCK
-    )
-    n_blocks = minimum(width, problem.n_blocks - n_block)
-    return Work(expert, row, rows, n_block, n_blocks, i32(0), problem.k_tiles, is_alone)
+    expert, row, count, skip = _NO_EXPERT
+    if m_block < survey.m_blocks:
+        expert, row, count, skip = _find_expert(problem, survey, m_block, m, i32(thread_index() & 31))
+    m_blocks = maximum(ceil_udiv(count, m), 1)
+    size, n_blocks = ceil_udiv(count, m_blocks * m_step) * m_step, minimum(width, problem.n_blocks - n_block)
+    row, rows = i32(row + skip * size), minimum(size, count - skip * size)
+    return Work(expert, row, rows, n_block, n_blocks, i32(0), problem.k_tiles, i32(m_blocks == 1))
 
 
 @inline
@@ -142,55 +158,64 @@ def _down_groups(index: Int, columns: Int, group_m: Int, end: Int) -> Int:
 
 
 @inline
-def _find_m_block(problem: Problem, survey: Survey, m_block: Int, m: int, m_step: int) -> tuple:
-    """Return its expert, first row and rows, and whether it is its expert's only one."""
+def _find_expert(problem: Problem, survey: Survey, m_block: Int, m: int, lane: Int) -> tuple:
+    """Return an m_block's expert, that expert's first row and rows, and its m_blocks before this one."""
+    if problem.groups == 0:
+        return i32(0), i32(0), problem.rows, m_block
     owner = warp_sum(i32(survey.m_blocks_through <= m_block))
-    expert, row = i32(owner * survey.experts), from_lane(survey.first_row, owner)
-    skip = i32(m_block - from_lane(survey.m_blocks_before, owner))
-    while expert < problem.experts:
-        count = i32(_end_row(problem, expert, row) - row)
-        m_blocks = ceil_udiv(count, m)
-        if skip < m_blocks:
-            size = ceil_udiv(count, m_blocks * m_step) * m_step
-            return expert, i32(row + skip * size), minimum(size, count - skip * size), i32(m_blocks == 1)
-        expert, row, skip = i32(expert + 1), i32(row + count), i32(skip - m_blocks)
-    return _NO_M_BLOCK
+    first, row = i32(owner * survey.experts), from_lane(survey.first_row, owner)
+    skip, last = (
+        i32(m_block - from_lane(survey.m_blocks_before, owner)),
+        minimum(first + survey.experts, problem.experts),
+    )
+    while first < last:  # a lane takes an expert
+        lanes, expert = minimum(last - first, 32), minimum(first + lane, last - 1)
+        start, end = _start_of(problem, expert), _end_of(problem, expert)
+        if problem.has_counts:
+            end = i32(row + _running_sum(minimum(end, problem.rows - row), lane, problem.rows - row, lanes))
+            below = from_lower_lane(end, 1)
+            start, row = below if lane else row, from_lane(end, 31)
+        count = maximum(end - start, 0)
+        own = ceil_udiv(count, m)
+        through = _running_sum(own, lane, 1 << 30, lanes)
+        finder = warp_sum(i32(lane < lanes and through <= skip))
+        if finder < lanes:
+            skip = i32(skip - from_lane(i32(through - own), finder))
+            return i32(first + finder), from_lane(start, finder), from_lane(count, finder), skip
+        first, skip = i32(first + 32), i32(skip - from_lane(through, 31))
+    return _NO_EXPERT
 
 
 @inline
-def _end_row(problem: Problem, expert: Int, start: Int) -> Int:
-    if problem.groups == 0:
-        return problem.rows
-    value = _read_group(problem, expert + 1 - problem.has_counts)
-    return _add_rows(start, value, problem.rows) if problem.has_counts else maximum(start, value)
+def _start_of(problem: Problem, expert: Int) -> Int:
+    """Return an expert's first row, which counts take as 0."""
+    offset = _read_group(problem, expert)
+    return i32(0) if problem.has_counts else offset
+
+
+@inline
+def _end_of(problem: Problem, expert: Int) -> Int:
+    return _read_group(problem, expert + 1 - problem.has_counts)
 
 
 @inline
 def _read_group(problem: Problem, index: Int) -> Int:
-    item = problem.group_item
-    address = problem.groups + index * abs(item)
-    if item == -4:
-        value = load_integer("int32")(address)
-    elif abs(item) == 8:
-        value = load_integer("int64")(address)
-    elif item == 4:
-        value = load_integer("uint32")(address)
-    elif abs(item) == 2:
-        value = load_integer("int16")(address) if item < 0 else load_integer("uint16")(address)
-    else:
-        value = load_integer("int8")(address) if item < 0 else load_integer("uint8")(address)
-    return i32(min(max(value, 0), problem.rows))
+    """Read an item of four or eight bytes by its first and last word, which takes no branch."""
+    size, load = abs(problem.group_item), load_words("global", 1)
+    low, high = (
+        load(advanced(problem.groups, index, size))[0],
+        load(advanced(problem.groups + size - 4, index, size))[0],
+    )
+    is_negative, is_huge = (high < 0) & (problem.group_item != 4), (low < 0) | (high != 0) & (size == 8)
+    return i32(select(is_negative, 0, select(is_huge, problem.rows, minimum(low, problem.rows))))
 
 
 @inline
-def _add_rows(a: Int, b: Int, limit: Int) -> Int:
-    return i32(a + minimum(b, limit - a))
-
-
-@inline
-def _running_sum(value: Int, lane: Int, limit: Int) -> Int:
-    """Sum over this lane and those below it, up to `limit`."""
-    for level in range(5):
-        below = from_lower_lane(value, 1 << level)
-        value = _add_rows(value, below, limit) if lane >= 1 << level else value
+def _running_sum(value: Int, lane: Int, limit: Int, lanes: Int) -> Int:
+    """Sum over this lane and those below it, up to `limit`. Only the first `lanes` get an answer."""
+    distance = i32(1)
+    while distance < lanes:
+        below = from_lower_lane(value, distance)
+        value = i32(value + minimum(below, limit - value)) if lane >= distance else value
+        distance = i32(2 * distance)
     return value

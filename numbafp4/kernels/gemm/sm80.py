@@ -2,7 +2,8 @@
 
 Each warp of a warpgroup has 16 channels of every n_block of the tile, and all of its tokens, so weights are
 decoded once. All threads both copy and multiply. Several blocks share a multiprocessor, and where tiles are
-too few for that, a block has several warpgroups that split K.
+too few for that, a block has several warpgroups that split K. If they are fewer still, blocks split K too,
+and each range's sums go to their own copy of the output, for `sm80_launch` to add.
 """
 
 from dataclasses import dataclass
@@ -10,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from numbafp4.arithmetic.primitives import Int, ceil_div, i32, maximum, minimum, select
+from numbafp4.arithmetic.primitives import Int, i32, maximum, select
 from numbafp4.compat import import_cuda
-from numbafp4.device.ptx.architectures import FROM_HOPPER
-from numbafp4.device.ptx.asynchronous import admit_next_kernel, wait_for_earlier_kernels
 from numbafp4.device.ptx.copies import commit_copies, wait_for_copies
 from numbafp4.device.ptx.memory import load_words, shared_base
 from numbafp4.device.ptx.mma import load_matrices
@@ -21,44 +20,41 @@ from numbafp4.device.ptx.warp import block_count, block_index, from_lane, sync_t
 from numbafp4.device.specialise import device, inline, registers, unrolled
 from numbafp4.kernels.gemm.decoders import NO_SCALE_WORDS
 from numbafp4.kernels.gemm.epilogues import TileWriter
-from numbafp4.kernels.gemm.guesses import rounded_rows
 from numbafp4.kernels.gemm.layout import K_TILE_BYTES, K_TILE_SCALE_BYTES
 from numbafp4.kernels.gemm.loaders import AsyncLoader, WeightRuns, swizzled
-from numbafp4.kernels.gemm.mma import Accumulators, MmaSync, SplitK
-from numbafp4.kernels.gemm.plan import Parts, Plan
-from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Role, Work, own_channels
+from numbafp4.kernels.gemm.mma import Accumulators, MmaSync
+from numbafp4.kernels.gemm.plan import Parts
+from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Role, Work, k_share, own_channels
 from numbafp4.kernels.gemm.scaling import ONES, Promotion, channel_scales, promote, token_scale
 from numbafp4.kernels.gemm.scheduler import GroupedScheduler
-from numbafp4.kernels.gemm.sm80_tiles import M_STEP, Sm80Tile, candidates, choose_tile, fitted
-from numbafp4.kernels.grid import ceil_udiv
-from numbafp4.runtime.kernel import Kernel, LaunchConfig
-from numbafp4.runtime.queue import Queue
+from numbafp4.kernels.gemm.sm80_tiles import M_STEP, Sm80Tile, candidates
+from numbafp4.kernels.gemm.split_k import SplitK
+from numbafp4.kernels.grid import Overlap, ceil_udiv, udiv
+from numbafp4.runtime.kernel import LaunchConfig
 
 cuda = import_cuda()
-
-DESCRIPTION = "the mma.sync kernel"
 
 
 @cuda.jit
 def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
     tile, problem = spec.tile, params.problem
-    if spec.uses_pdl:
-        wait_for_earlier_kernels()
-        admit_next_kernel()
-    thread, index = i32(thread_index() & 127), block_index()
+    spec.overlap.wait()
+    thread, index = i32(thread_index() & 127), udiv(block_index(), problem.splits)
+    split, takers = i32(block_index() - index * problem.splits), udiv(block_count(), problem.splits)
     role = Role(i32(0), from_lane(thread_index() >> 7, 0) if tile.split_k > 1 else i32(0), thread)
     acc = registers(spec.acc.count, spec.acc.dtype)
     has_special_values = load_words("global", 1)(params.weights)[0] if spec.special_mainloop else 0
-    survey, tail = spec.scheduler.start(problem, block_count(), i32(thread & 31))
-    takers = block_count()
+    survey, tail = spec.scheduler.start(problem, takers, i32(thread & 31))
     if tile.m == M_STEP:  # wider tiles are bound by the tensor cores, and lose by it
-        takers = _even_takers(i32(survey.m_blocks * ceil_udiv(problem.n_blocks, tile.n_blocks)))
-    while block_index() < takers:
+        takers = _even_takers(i32(survey.m_blocks * ceil_udiv(problem.n_blocks, tile.n_blocks)), takers)
+    is_taker = index < takers
+    while is_taker:
         work = spec.scheduler.work(problem, survey, tail, index)
         if work.rows <= 0:
             break
-        targets = tuple(spec.parts.epilogue.aim(params, work, i, thread) for i in unrolled(tile.n_blocks))
-        share = _own_share(work, role.split, tile.split_k)
+        place = _moved_down(work, split * problem.rows)
+        targets = tuple(spec.parts.epilogue.aim(params, place, i, thread) for i in unrolled(tile.n_blocks))
+        share = k_share(k_share(work, split, problem.splits), role.split, tile.split_k)
         spec.acc.clear(acc)
         if spec.special_mainloop and has_special_values:
             spec.special_mainloop.run(params, share, role, acc)
@@ -73,17 +69,15 @@ def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
 
 
 @inline
-def _even_takers(tiles: Int) -> Int:
+def _even_takers(tiles: Int, takers: Int) -> Int:
     """Return the fewest blocks that need no more waves than all. A thin last wave cannot fill the bus."""
-    return ceil_udiv(tiles, maximum(ceil_udiv(tiles, block_count()), 1))
+    return ceil_udiv(tiles, maximum(ceil_udiv(tiles, takers), 1))
 
 
 @inline
-def _own_share(work: Work, split: Int, ways: int) -> Work:
-    share = ceil_udiv(work.k_end - work.k_start, ways)
-    start = i32(work.k_start + split * share)
-    end = minimum(start + share, work.k_end)
-    return Work(work.expert, work.row, work.rows, work.n_block, work.n_blocks, start, end, work.is_read_once)
+def _moved_down(work: Work, rows: Int) -> Work:
+    expert, row, height, n_block, n_blocks, k_start, k_end, is_read_once = work
+    return Work(expert, i32(row + rows), height, n_block, n_blocks, k_start, k_end, is_read_once)
 
 
 @dataclass(frozen=True)
@@ -179,7 +173,7 @@ class Mainloop:
         if not (self.promotion and self.promotion.by_token):
             return ONES
         span, row = k_tile >> self.promotion.span_shift, work.row + 2 * (thread & 3)
-        return tuple(token_scale(params.scales, span, row, token + i) for i in unrolled(2))
+        return tuple(token_scale(params, span, row + token + i) for i in unrolled(2))
 
 
 @dataclass(frozen=True)
@@ -188,16 +182,21 @@ class Sm80Gemm:
 
     tile: Sm80Tile
     parts: Parts
-    uses_pdl: bool
+    overlap: Overlap
 
-    def alternatives(self, architecture: str) -> list["Sm80Gemm"]:
+    def alternatives(self, architecture: str, batch_invariant: bool) -> list["Sm80Gemm"]:
         """Return the specs that other sizes of the same product can be given."""
-        return [Sm80Gemm(tile, self.parts, self.uses_pdl) for tile in candidates(self.parts, architecture)]
+        return [
+            Sm80Gemm(tile, self.parts, self.overlap)
+            for tile in candidates(self.parts, architecture, batch_invariant)
+        ]
 
     @property
     def launch_config(self) -> LaunchConfig:
         tile = self.tile
-        return LaunchConfig(WARPGROUP * tile.split_k, tile.shared_bytes, tile.resident_blocks, self.uses_pdl)
+        return LaunchConfig(
+            WARPGROUP * tile.split_k, tile.shared_bytes, tile.resident_blocks, self.overlap.uses_pdl
+        )
 
     @property
     def scheduler(self) -> GroupedScheduler:
@@ -232,15 +231,3 @@ class Sm80Gemm:
     @property
     def writer(self) -> TileWriter:
         return TileWriter(self.parts.epilogue, self.tile.m, self.parts.has_token_scales)
-
-
-def launch(queue: Queue, plan: Plan, forced: Sm80Tile | None = None) -> None:
-    (parts, params), gpu = plan, queue.gpu
-    rows, experts, n_blocks = params.problem.rows, params.problem.experts, params.problem.n_blocks
-    sizes = (rounded_rows(rows), experts, n_blocks, params.problem.k_tiles)
-    tile = fitted(forced, parts, gpu.architecture) if forced else choose_tile(parts, *sizes, gpu)
-    if tile is None:
-        raise ValueError(f"{forced} does not fit a multiprocessor of {gpu.architecture} with {parts}")
-    most_tiles = (rows // tile.m + min(experts, rows)) * ceil_div(n_blocks, tile.n_blocks)
-    kernel = Kernel(sm80_gemm, Sm80Gemm(tile, parts, uses_pdl=gpu.architecture in FROM_HOPPER))
-    queue.launch(kernel, min(most_tiles, tile.resident_blocks * gpu.multiprocessors), params)

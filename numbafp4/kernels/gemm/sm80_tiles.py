@@ -90,12 +90,15 @@ def fitted(tile: Sm80Tile, parts: Any, architecture: str) -> Sm80Tile | None:
     return tile if tile.resident_blocks else None
 
 
-def candidates(parts: Any, architecture: str) -> list[Sm80Tile]:
-    return list(filter(None, (fitted(tile, parts, architecture) for tile in tiles_for(parts))))
+def candidates(parts: Any, architecture: str, batch_invariant: bool) -> list[Sm80Tile]:
+    tiles = [tile for tile in tiles_for(parts) if tile.split_k == 1 or not batch_invariant]
+    return list(filter(None, (fitted(tile, parts, architecture) for tile in tiles)))
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(parts: Any, rows: int, experts: int, n_blocks: int, k_tiles: int, gpu: GPU) -> Sm80Tile:
+def choose_tile(
+    parts: Any, rows: int, experts: int, n_blocks: int, k_tiles: int, gpu: GPU, batch_invariant: bool
+) -> Sm80Tile:
     def cycles(tile: Sm80Tile) -> float:
         m_blocks = expected_m_blocks(rows, experts, tile.m)
         count = sum(number for number, _ in m_blocks)
@@ -107,4 +110,4 @@ def choose_tile(parts: Any, rows: int, experts: int, n_blocks: int, k_tiles: int
         alone = ceil_div(k_tiles, tile.split_k) * (k_tile + _K_TILE_LATENCY) + _TILE_LATENCY
         return max(turns * k_tiles * k_tile, ceil_div(turns, tile.resident_blocks) * alone)
 
-    return min(candidates(parts, gpu.architecture), key=cycles)
+    return min(candidates(parts, gpu.architecture, batch_invariant), key=cycles)

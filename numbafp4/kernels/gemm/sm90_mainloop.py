@@ -91,11 +91,13 @@ class Mainloop:
         return udiv(work.rows - 1, self.pipeline.tile.m_step), i32(work.k_end - work.k_start)
 
     @device
-    def operands(self, slot: Slot, k_tile: Int, role: Role) -> tuple:
+    def fragment(self, slot: Slot, k_tile: Int, role: Role) -> tuple[Int, Int, Int]:
         start, n_blocks = self.w.address(slot, k_tile), self.pipeline.tile.n_blocks
-        return self.weights.decoder.operands(
-            *self.weights.fragment(start, role.n_block, n_blocks, role.thread)
-        )
+        return self.weights.fragment(start, role.n_block, n_blocks, role.thread)
+
+    @device
+    def operands(self, slot: Slot, k_tile: Int, role: Role) -> tuple:
+        return self.weights.decoder.operands(*self.fragment(slot, k_tile, role))
 
     @device
     def descriptor(self, slot: Slot, turn: int, role: Role) -> Int:

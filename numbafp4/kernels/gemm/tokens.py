@@ -8,7 +8,7 @@ import numpy as np
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import BF16, Multiply
-from numbafp4.formats import E0M3
+from numbafp4.formats import E0M3, E4M3
 from numbafp4.kernels.gemm.fp32_scales import fill_fp32_scales
 from numbafp4.kernels.gemm.layout import FP32_SCALE_SPAN, WHOLE, Codes, Layout, span_of
 from numbafp4.kernels.gemm.product import Tokens
@@ -19,9 +19,6 @@ from numbafp4.operands import Packed, fp8_tokens
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
-
-# A tile reads the fp32 scales of all its width, even past the last row.
-_SPARE_SCALES = 256
 
 
 def suits_tensor_cores(x: DeviceArray | Packed, layout: Layout) -> bool:
@@ -43,6 +40,10 @@ def multiply_for(x: Blocking, codes: Codes, architecture: str) -> Multiply:
             return BF16
         types = types._replace(block=block)
     return types if architecture in types.architectures else BF16
+
+
+def suits_w4a8(x: Blocking, codes: Codes) -> bool:
+    return codes.has_bases and (x.format.element, x.format.scale, x.blocks_across) == (E4M3, None, 1)
 
 
 def rotated(queue: Queue, x: DeviceArray) -> DeviceArray:
@@ -69,14 +70,9 @@ def decoded(queue: Queue, x: Packed, dtype: np.dtype = FLOAT32) -> DeviceArray:
 
 def unrounded(queue: Queue, x: Packed, types: Multiply, codes: Codes) -> Tokens:
     """Return quantised tokens exactly: bfloat16 holds codes times one-byte scales, and fp32 scales wait."""
-    format, rows, fp32_scales = x.blocking.format, math.prod(x.blocking.shape[:-1]), None
-    x = Packed(x.blocking, *[part and convert.contiguous(queue, part) for part in x[1:]])
-    if format.has_global_scale or not format.scale:
-        spans = 1 if format.scale else x.blocking.blocks_across
-        fp32_scales = queue.temporary((spans, rows + _SPARE_SCALES), FLOAT32)
-        # The weights' fp32 scales make up for a shortfall that only decoding them has.
-        gain = 1 / codes.shortfall if types.scale else 1.0
-        fill_fp32_scales(queue, x, not format.scale, gain, fp32_scales, x.blocking.rows)
+    x, format = Packed(x.blocking, *[convert.contiguous(queue, part) for part in x.parts]), x.blocking.format
+    # The weights' fp32 scales make up for a shortfall that only decoding them has.
+    fp32_scales = _fp32_scales(queue, x, 1 / codes.shortfall if types.scale else 1.0)
     if types != BF16:
         return Tokens(scaled_rows(queue, x, types) if types.scale else x.data, types, fp32_scales)
     if format.has_global_scale:
@@ -88,3 +84,15 @@ def unrounded(queue: Queue, x: Packed, types: Multiply, codes: Codes) -> Tokens:
         values = queue.temporary(x.blocking.shape, BFLOAT16)
         casts.decode(queue, x.data, format.element, values)
     return Tokens(values, BF16, fp32_scales)
+
+
+def _fp32_scales(queue: Queue, x: Packed, gain: float) -> DeviceArray | None:
+    blocking, rows = x.blocking, math.prod(x.blocking.shape[:-1])
+    if blocking.format.scale and not blocking.format.has_global_scale:
+        return None
+    with_blocks, stored_rows = not blocking.format.scale, blocking.matrices * blocking.scale_rows
+    if with_blocks and stored_rows in (1, rows):
+        return x.scales.reinterpret((stored_rows, blocking.blocks_across))
+    scales = queue.temporary((blocking.blocks_across if with_blocks else 1, rows), FLOAT32)
+    fill_fp32_scales(queue, x, with_blocks, gain, scales, blocking.rows)
+    return scales.transpose((1, 0))

@@ -68,7 +68,7 @@ def contiguous(queue: Queue, source: DeviceArray, dtype: np.dtype | None = None)
 def copy(queue: Queue, source: DeviceArray, target: DeviceArray) -> None:
     """Rows of `target` may be longer than those of `source`; their ends are left alone.
 
-    A change of dtype passes through float32, and the target must then be a float.
+    A change of dtype passes through float32.
     """
     if not source.nbytes:
         return

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
-from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum
+from numbafp4.arithmetic.primitives import Int, bits_of, float_of, i32, minimum
 from numbafp4.device.ptx.memory import load_integer, load_words, store_if_less, store_words
-from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2, unpack_f16x2
+from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2, unpack_bf16x2, unpack_f16x2
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.kernels.quant.vectorized.tiles import RUN, THREAD_ROWS, Matrices, ThreadTile, is_inside
 
@@ -52,11 +52,6 @@ class Span:
             store_words("global", self.vector)(address + 4 * i, words)
 
 
-@inline
-def _unpack_bf16x2(word: Int) -> tuple[Float, Float]:
-    return float_of(word << 16), float_of(word & -0x10000)
-
-
 @dataclass(frozen=True)
 class FloatRun:
     """Neighbouring values of a `dtype`, which a thread holds as float32."""
@@ -73,7 +68,7 @@ class FloatRun:
         words = self.span.load(address)
         if self.dtype == FLOAT32:
             return tuple(float_of(words[i]) for i in unrolled(self.length))
-        unpack = _unpack_bf16x2 if self.dtype == BFLOAT16 else unpack_f16x2
+        unpack = unpack_bf16x2 if self.dtype == BFLOAT16 else unpack_f16x2
         pairs = tuple(unpack(words[i]) for i in unrolled(self.length // 2))
         return tuple(pairs[i // 2][i % 2] for i in unrolled(self.length))
 

@@ -1,0 +1,69 @@
+"""Launching the Hopper kernel: its spec, its tensor maps and its grid."""
+
+import dataclasses
+
+from numbafp4.arithmetic.primitives import ceil_div
+from numbafp4.kernels.gemm.decoders import RawBytes
+from numbafp4.kernels.gemm.epilogues import FloatEpilogue
+from numbafp4.kernels.gemm.guesses import most_m_blocks, rounded_rows
+from numbafp4.kernels.gemm.loaders import Boxes, IndexedRows
+from numbafp4.kernels.gemm.plan import Plan
+from numbafp4.kernels.gemm.scaling import Promotion
+from numbafp4.kernels.gemm.sm90 import Sm90Gemm, sm90_gemm
+from numbafp4.kernels.gemm.sm90_blocks import BOX_ROWS, BlockScaledGemm, BulkEpilogue, MappedOutput
+from numbafp4.kernels.gemm.sm90_costs import Sizes, choose_tile, whole_splits
+from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, fitted
+from numbafp4.runtime.kernel import Kernel, TensorMap
+from numbafp4.runtime.queue import Queue
+
+DESCRIPTION = "the Hopper kernel (TMA and wgmma)"
+PREFETCH = 17
+
+
+def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int = 1) -> None:
+    parts, params, product = _token_major(plan) if _suits_token_major(plan, forced) else plan
+    x, problem, blocks = params.x, params.problem, queue.gpu.multiprocessors
+    if forced is None:
+        sizes = Sizes(rounded_rows(problem.rows), problem.experts, problem.n_blocks, problem.k_tiles, blocks)
+        tile, splits = choose_tile(parts, sizes, product.compute.batch_invariant)
+    else:
+        fitting, splits = fitted(forced, parts), whole_splits(problem.k_tiles, splits)
+        if fitting is None or not (fitting.is_serial or fitting.can_split(splits)):
+            raise ValueError(f"{forced} does not fit a multiprocessor with {parts} in {splits} splits")
+        tile = fitting
+    if parts.gathers_rows:
+        x = IndexedRows(x, product.x.order)
+    else:
+        box_rows = min(tile.box_rows, problem.rows)  # TMA is slow to fill rows past the end with zeros
+        x = Boxes(TensorMap(x.address, problem.rows, x.size // 2, x.pitch, box_rows), box_rows)
+    cluster, blocks = tile.cluster, blocks - blocks % tile.cluster
+    if splits > 1 and not tile.is_serial:
+        m_blocks = most_m_blocks(problem.rows, problem.experts, tile.m)
+        cluster, blocks = splits, splits * m_blocks * ceil_div(problem.n_blocks, tile.n_blocks)
+    kernel = Kernel(sm90_gemm, (BlockScaledGemm if parts.is_token_major else Sm90Gemm)(tile, parts))
+    queue.launch(
+        kernel,
+        blocks,
+        params._replace(x=x, problem=problem._replace(splits=splits, prefetch=PREFETCH)),
+        cluster,
+    )
+
+
+def _suits_token_major(plan: Plan, forced: Sm90Tile | None) -> bool:
+    kinds = type(plan.parts.decoder), type(plan.parts.epilogue), plan.parts.promotion
+    has_slices = forced is None or (forced.n_blocks, forced.m_step, forced.m % 128) == (2, 64, 0)
+    return (
+        kinds == (RawBytes, FloatEpilogue, Promotion(True, True))
+        and plan.product.layout.is_level
+        and has_slices
+    )
+
+
+def _token_major(plan: Plan) -> Plan:
+    (parts, params, product), out = plan, plan.product.out
+    parts, pitch = dataclasses.replace(parts, is_token_major=True), product.n * out.dtype.itemsize
+    if out.dtype.itemsize == 2 and not (out.pointer | pitch) % 16:
+        matrix = TensorMap(out, product.rows, product.n, pitch, BOX_ROWS)
+        parts = dataclasses.replace(parts, epilogue=BulkEpilogue(*dataclasses.astuple(parts.epilogue)))
+        params = params._replace(out=MappedOutput._make((*params.out, matrix)))
+    return Plan(parts, params, product)
