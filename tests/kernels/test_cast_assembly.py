@@ -9,11 +9,13 @@ from numbafp4.arithmetic.recipes import recipe_for
 from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.device.ptx.architectures import ARCHITECTURES
 from numbafp4.device.ptx.convert import can_decode
+from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.quant import convert
 from numbafp4.kernels.quant.generic import dequantize, elements, hadamard, maxima, packing, quantize, swizzle
 from numbafp4.kernels.quant.vectorized import dequantize as fast_dequantize
 from numbafp4.kernels.quant.vectorized import elements as fast_elements
 from numbafp4.kernels.quant.vectorized import quantize as fast_quantize
+from numbafp4.kernels.quant.vectorized import rows
 from numbafp4.kernels.quant.vectorized.codec import RunDecoder, run_encoder
 from numbafp4.kernels.quant.vectorized.tiles import LARGEST
 from numbafp4.kernels.quant.vectorized.transfer import FloatRun, TileTransfer
@@ -113,7 +115,8 @@ def test_the_other_vectorized_kernels(architecture):
     own = writer(fp8, "amax", "nearest", architecture)
     for kernel in (
         Kernel(
-            fast_quantize.quantize_rows, fast_quantize.QuantizeRows(FloatRun(BFLOAT16, 16), False, 128, own)
+            rows.quantize_rows,
+            rows.QuantizeRows(FloatRun(BFLOAT16, 16), False, 128, own, Overlap.on(architecture)),
         ),
         tile_kernel(FLOAT32, (LARGEST, LARGEST), own),
         dequantize_kernel(FLOAT16, fp8, True, architecture),

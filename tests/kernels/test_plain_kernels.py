@@ -7,8 +7,9 @@ from numbafp4.arithmetic.digits import BASE_13, BYTES, CRT, joiner_for
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.device.ptx.mma import Multiply
 from numbafp4.formats import E2M1, E4M3, E8M0, get_format
-from numbafp4.kernels.gemm import fp32_scales, repack, scaled_rows, simt
+from numbafp4.kernels.gemm import bases, fp32_scales, repack, scaled_rows, simt, sm80_launch
 from numbafp4.kernels.gemm.layout import Codes
+from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.modular import join, plain, split
 from numbafp4.kernels.moe import mixing, routing
 from numbafp4.runtime.kernel import INT64, Kernel
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.toolchain
 
 NVFP4, MXFP6 = get_format("nvfp4"), get_format("mxfp6_e3m2")
 INT8, UINT8, UINT16, UINT64 = map(np.dtype, ("i1", "u1", "u2", "u8"))
+IN_TURN = Overlap(uses_pdl=False)
 KERNELS = {
     simt.simt_gemm: [
         simt.SimtGemm(simt.TILES[0], Codes(E2M1, E8M0, 32), BFLOAT16, INT64, BFLOAT16),
@@ -40,12 +42,15 @@ KERNELS = {
         join.JoinSpec(joiner_for(BASE_13, is_narrow=True), FLOAT32, UINT8),
     ],
     plain.multiply_plainly: [plain.Plain(INT64, UINT8, UINT16)],
-    routing.count_chunks: [routing.Sort(INT64)],
-    routing.gather_tokens: [routing.Sort(INT64)],
+    bases.find_bases: [bases.Bases()],
+    sm80_launch.add_splits: [sm80_launch.AddSplits(IN_TURN, BFLOAT16)],
+    routing.count_chunks: [routing.Sort(IN_TURN, INT64)],
+    routing.order_tokens: [routing.Sort(IN_TURN, INT64)],
+    routing.copy_tokens: [routing.Sort(IN_TURN, INT64)],
     mixing.activate_rows: [mixing.Activate("swiglu", BFLOAT16)],
     mixing.combine_experts: [
-        mixing.Combine(mixing.Word(BFLOAT16, 4), FLOAT32, mixing.Word(BFLOAT16, 4)),
-        mixing.Combine(mixing.Word(FLOAT32, 1), BFLOAT16, mixing.Word(FLOAT16, 1)),
+        mixing.Combine(IN_TURN, mixing.Word(BFLOAT16, 4), FLOAT32, mixing.Word(BFLOAT16, 4)),
+        mixing.Combine(IN_TURN, mixing.Word(FLOAT32, 1), BFLOAT16, mixing.Word(FLOAT16, 1)),
     ],
 }
 

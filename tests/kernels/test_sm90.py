@@ -7,12 +7,14 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from numbafp4.device.ptx import asynchronous, wgmma
+from numbafp4.arithmetic.floats import FLOAT8
+from numbafp4.device.ptx import asynchronous, cluster, wgmma
 from numbafp4.device.ptx.machine import ModelFault
 from numbafp4.kernels.gemm import dispatch, sm80_tiles
 from numbafp4.kernels.gemm.epilogues import FloatEpilogue
 from numbafp4.kernels.gemm.pipeline import Pipeline
-from numbafp4.kernels.gemm.sm90_tiles import PROMOTING_TILES, TILES, Sm90Tile
+from numbafp4.kernels.gemm.sm90_tiles import PROMOTING_TILES, TILES, TOKEN_MAJOR_TILES, Sm90Tile
+from numbafp4.kernels.moe import scatter
 from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.runtime.models import modelled
 from tests.support import (
@@ -29,18 +31,18 @@ SMALL = Sm90Tile(n_blocks=1, m=32, m_step=8, box_rows=16, k_tiles=1, stages=2)
 SMALL_PAIR = dataclasses.replace(SMALL, cluster=2)
 
 
-def on_models(tile, x, q, counts, multiprocessors=2, **options):
-    with modelled("sm_90a", True, multiprocessors) as queue, dispatch.forced(tile):
+def on_models(tile, x, q, counts, multiprocessors=2, splits=1, **options):
+    with modelled("sm_90a", True, multiprocessors) as queue, dispatch.forced(tile, splits=splits):
         y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
     assert any(name.startswith("sm90_gemm") for name in queue.launched)
     return y
 
 
-def check(rng, tile, counts, n, k, weights=("mxfp4",), activations=None, multiprocessors=2):
+def check(rng, tile, counts, n, k, weights=("mxfp4",), activations=None, **options):
     q, shape = exact_operand(rng, (len(counts), n, k), *weights), (sum(counts), k)
     x = exact_operand(rng, shape, *activations) if activations else small_integers(rng, shape)
     bias = small_integers(rng, (len(counts), n))
-    assert_exact_product(on_models(tile, x, q, counts, multiprocessors, bias=bias), x, q, counts, bias)
+    assert_exact_product(on_models(tile, x, q, counts, bias=bias, **options), x, q, counts, bias)
 
 
 @pytest.mark.parametrize(
@@ -73,10 +75,96 @@ def test_other_decoders_and_scales(rng, tile, n, weights, activations):
     check(rng, tile, [19], n, 270, weights, activations)
 
 
+@pytest.mark.parametrize(("n_blocks", "split_k", "splits", "counts"), [(1, 2, 3, [3]), (2, 1, 2, [1, 0, 2])])
+def test_a_cluster_splits_k(rng, n_blocks, split_k, splits, counts):
+    tile = Sm90Tile(n_blocks, 16, 16, 16, split_k, stages=2, split_k=split_k, most_splits=3)
+    check(rng, tile, counts, 66 if split_k == 1 else 50, 300, splits=splits)
+
+
+def test_summing_in_turn_gives_a_clusters_bits(rng):
+    q, x = nf.quantize(rng.standard_normal((1, 20, 380)), "mxfp4"), rng.standard_normal((2, 380), np.float32)
+    together, in_turn, whole = (
+        on_models(dataclasses.replace(SMALL, **fields), x * np.logspace(-3, 3, 380), q, [2], 1, splits)
+        for fields, splits in [({"most_splits": 3}, 3), ({"is_serial": True}, 3), ({}, 1)]
+    )
+    assert together.tobytes() == in_turn.tobytes() != whole.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("tile", "counts", "n", "k", "options"),
+    [
+        (TOKEN_MAJOR_TILES[0], [19], 70, 270, {"splits": 2}),
+        (TOKEN_MAJOR_TILES[1], [150], 136, 140, {"dtype": BFLOAT16}),
+    ],
+)
+def test_fp8_blocks(rng, tile, counts, n, k, options):
+    check(rng, tile, counts, n, k, ("fp8", (64, 128)), ("fp8_e5m2", 128), **options)
+
+
+class TestW4A8:
+    OPTIONS = {"activations": ("fp8", "row"), "compute_dtype": "e4m3", "multiprocessors": 1}  # noqa: RUF012
+
+    @pytest.mark.parametrize(
+        ("tile", "k"), [(SMALL, 1700), (dataclasses.replace(SMALL, k_tiles=2, split_k=2), 300)]
+    )
+    def test_sums_with_and_without_promotion(self, rng, tile, k):
+        check(rng, tile, [3], 5, k, **self.OPTIONS)
+
+    @pytest.mark.parametrize("scales", [(135, 120), (17, 2), (254, 250), (135, 119), (1, 0), (127, 255)])
+    def test_no_weight_is_rounded(self, rng, scales):
+        """The first three pairs fit the fast decoder. The last block is zeros, under a far scale."""
+        codes = rng.permuted(np.tile(np.arange(16, dtype=np.uint8), (4, 6)), axis=1) & (
+            9 if 254 in scales else 15
+        )
+        codes[:, 64:] &= 8
+        scale_bytes = np.uint8([[*scales, 60], [*scales[::-1], 200], [127] * 3, [130] * 3])
+        q = nf.QuantizedArray("mxfp4", reference.pack(codes, "e2m1")[None], scale_bytes[None])
+        ones = reference.encode(np.eye(96)[::3], "e4m3")
+        x = nf.QuantizedArray("fp8", ones, np.ones((32, 1), np.float32), block="row")
+        assert_exact_product(on_models(SMALL, x, q, [32], 1, compute_dtype="e4m3"), x, q, [32])
+
+
 def test_weights_with_special_values_take_the_other_loop():
     q = every_weight("mxfp4", unusual=True)[-40:]
     y = on_models(SMALL, np.ones((1, 1), BFLOAT16), nf.stack([q]), [1], dtype=np.float32)
     np.testing.assert_array_equal(y, reference.dequantize(q).T)
+
+
+@pytest.mark.parametrize("k_tiles", [1, 2])
+def test_the_producer_gathers_rows(rng, k_tiles):
+    q, x, order = (
+        exact_operand(rng, (2, 5, 170), "mxfp4"),
+        small_integers(rng, (7, 170)),
+        rng.integers(0, 7, 21),
+    )
+    with modelled("sm_90a", True) as queue, dispatch.forced(dataclasses.replace(SMALL, k_tiles=k_tiles)):
+        y, weights = queue.temporary((21, 5), np.float32), Packed(q._blocking, q.data, q.scales)
+        rows, tokens = queue.resident(x), queue.resident(order.astype(np.int32))
+        dispatch.multiply(
+            queue, rows, Weights(q._blocking, weights, None), np.int32([2, 19]), y, Compute(), None, tokens
+        )
+    assert_exact_product(queue.download(y), x[order], q, [2, 19])
+
+
+def test_swiglu_in_w4a8(rng):
+    q, x = exact_operand(rng, (1, 96, 140), "mxfp4"), rng.standard_normal((3, 140), np.float32)
+    with modelled("sm_90a", True) as queue, dispatch.forced(SMALL):
+        y, weights = (
+            queue.temporary((3, 48), np.float32),
+            Weights(q._blocking, Packed(q._blocking, q.data, q.scales), None),
+        )
+        dispatch.multiply(queue, queue.resident(x), weights, None, y, Compute(FLOAT8), "swiglu")
+    gate, up = np.split(reference.linear(x, reference.dequantize(q)[0], compute_dtype="e4m3"), 2, axis=1)
+    assert_near(queue.download(y), gate / (1 + np.exp(-gate)) * up, 1e-5)
+
+
+def test_tokens_are_quantised_to_each_of_their_places(rng):
+    x, places = rng.standard_normal((2, 2, 48), np.float32), np.int32([[[4, 0], [-1, 2]], [[1, 6], [5, 3]]])
+    with modelled("sm_90a") as queue:
+        packed = scatter.in_fp8(queue, queue.resident(x), queue.resident(places), False)
+    expected = reference.quantize(x.reshape(4, 48)[[0, 2, 1, 3, 0, 3, 2]], "fp8", block="row")
+    np.testing.assert_array_equal(queue.download(packed.data)[:7], expected.data)
+    np.testing.assert_array_equal(queue.download(packed.scales)[:7], expected.scales)
 
 
 def test_swiglu_reads_both_halves_of_the_weights_and_their_scales(rng):
@@ -145,7 +233,7 @@ def test_releasing_a_stage_under_its_multiplies_is_a_fault(rng, monkeypatch):
 
 
 def test_a_cluster_whose_blocks_do_not_release_to_each_other_deadlocks(rng, monkeypatch):
-    monkeypatch.setattr(asynchronous, "barrier_arrive_in_pair", skipped)
+    monkeypatch.setattr(cluster, "barrier_arrive_in_pair", skipped)
     with pytest.raises(ModelFault, match="deadlock"):
         check(rng, SMALL_PAIR, [3], 2, 200)
 

@@ -2,9 +2,9 @@
 
 from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.kernels.gemm import dispatch
-from numbafp4.kernels.moe import mixing, routing
+from numbafp4.kernels.moe import mixing, routing, scatter
 from numbafp4.kernels.quant.convert import contiguous
-from numbafp4.operands import Compute, Weights
+from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -34,12 +34,25 @@ def run_layer(
         queue.temporary((rows, n), compute.held_as),
     )
     x, ids = contiguous(queue, x, None if compute.is_fp8 else x_dtype), contiguous(queue, ids)
-    tokens, offsets, places = routing.sort_by_expert(queue, x, ids, experts)
+    shares, slots = contiguous(queue, shares), routing.count_slots(queue, ids, experts)
+    (tokens, order), offsets = _route(queue, x, slots, first, compute), slots.offsets
     if dispatch.can_fuse(queue.gpu, tokens, first, compute, activation):
-        dispatch.multiply(queue, tokens, first, offsets, activated, compute, activation)
+        dispatch.multiply(queue, tokens, first, offsets, activated, compute, activation, order)
     else:
         hidden = queue.temporary((rows, 2 * width), FLOAT32)
-        dispatch.multiply(queue, tokens, first, offsets, hidden, compute)
+        dispatch.multiply(queue, tokens, first, offsets, hidden, compute, None, order)
         mixing.activate(queue, hidden, activation, activated)
     dispatch.multiply(queue, activated, second, offsets, outputs, compute)
-    mixing.combine(queue, outputs, places, contiguous(queue, shares), out)
+    mixing.combine(queue, outputs, slots.places, shares, out)
+
+
+def _route(
+    queue: Queue, x: DeviceArray, slots: routing.Slots, first: Weights, compute: Compute
+) -> tuple[DeviceArray | Packed, DeviceArray | None]:
+    """Return the first product's `x`, and each row's token if the product is to gather them itself."""
+    if compute.is_fp8 and scatter.can_scatter(queue, x):
+        routing.token_order(queue, slots)
+        return scatter.in_fp8(queue, x, slots.places, first.blocking.hadamard), None
+    if dispatch.can_gather(queue.gpu, x, first, compute, slots.total):
+        return x, routing.token_order(queue, slots)
+    return routing.sorted_tokens(queue, slots, x), None

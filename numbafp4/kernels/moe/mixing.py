@@ -12,7 +12,7 @@ from numbafp4.arithmetic.floats import reader, writer
 from numbafp4.arithmetic.primitives import Float, Int, add, ceil_div, divide, multiply
 from numbafp4.compat import SIMULATED, import_cuda
 from numbafp4.device.specialise import device, inline, registers, unrolled
-from numbafp4.kernels.grid import THREADS, blocks_for, udiv
+from numbafp4.kernels.grid import THREADS, Overlap, Overlapping, blocks_for, udiv
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -100,11 +100,10 @@ class CombineParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Combine:
+class Combine(Overlapping):
     source: Word
     share_dtype: np.dtype
     target: Word
-    launch_config = LaunchConfig(THREADS)
 
 
 @inline
@@ -121,6 +120,7 @@ def _fetch(params: CombineParams, slot: Int, end: Int, column: Int) -> tuple:
 @cuda.jit
 def combine_experts(spec: Combine, params: CombineParams) -> None:
     """Sum a token's outputs by their shares, in the order of its slots. A thread takes a few words."""
+    spec.overlap.wait()
     items = spec.source.items
     token = udiv(cuda.blockIdx.x, params.row_blocks)
     column = (cuda.blockIdx.x - token * params.row_blocks) * _WORDS * THREADS + cuda.threadIdx.x
@@ -145,7 +145,9 @@ def combine(
 ) -> None:
     n, top_k = out.shape[-1], places.shape[-1]
     items = 4 if outputs.dtype.itemsize == out.dtype.itemsize == 2 and not (out.pointer | 2 * n) % 8 else 1
-    spec = Combine(Word(outputs.dtype, items), shares.dtype, Word(out.dtype, items))
+    spec = Combine(
+        Overlap.on(queue.gpu.architecture), Word(outputs.dtype, items), shares.dtype, Word(out.dtype, items)
+    )
     row_blocks = ceil_div(n, items * _WORDS * THREADS)
     params = CombineParams(outputs, places, shares, out, top_k, n // items, row_blocks)
     queue.launch(Kernel(combine_experts, spec), out.size // n * row_blocks, params)

@@ -1,7 +1,7 @@
 """Sorting tokens by expert, stably and with no float atomics, so that every run gives the same rows.
 
-A *slot* is one of a token's choices. Its row is the number of slots that sort before it. A block of threads
-counts those within the slot's chunk, adds what a table says of the other chunks, and copies the token there.
+A *slot* is one of a token's choices. Its row is the number of slots that sort before it. A few threads
+count those within the slot's chunk, and add what a table says of the other chunks.
 A single chunk needs no table, so a small batch takes one launch.
 """
 
@@ -15,7 +15,7 @@ from numba import int64
 from numbafp4.arithmetic.primitives import Int, ceil_div
 from numbafp4.compat import SIMULATED, import_cuda
 from numbafp4.device.specialise import inline, registers, unrolled
-from numbafp4.kernels.grid import SHARED_REQUESTS, udiv
+from numbafp4.kernels.grid import SHARED_REQUESTS, Overlap, udiv
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -25,37 +25,49 @@ cuda = import_cuda()
 _LEAST_CHUNK, _THREADS = (8, 2) if SIMULATED else (1024, 128)
 # A thread has this many loads in flight as it copies a token.
 _LOADS = 6
+_MANY_SLOTS = 1 << 14
 
 
 class Slots(NamedTuple):
     ids: Annotated[Items, "id_dtype"]
     table: Annotated[Items, np.int32]  # [e, chunk]: how many of the chunk's slots have an expert below `e`
+    offsets: Annotated[Items, np.int32]
+    places: Annotated[Items, np.int32]  # each slot's row, or -1 if its id is out of range
     total: int64
+    top_k: int64
     chunk_size: int64
     chunks: int64
     experts: int64
 
 
-class Params(NamedTuple):
+class OrderParams(NamedTuple):
+    slots: Slots
+    order: Annotated[Items, np.int32]
+    lanes: int64
+
+
+class CopyParams(NamedTuple):
     slots: Slots
     x: Annotated[Items, "word"]
     tokens: Annotated[Items, "word"]
-    offsets: Annotated[Items, np.int32]
-    places: Annotated[Items, np.int32]
-    top_k: int64
     row_words: int64
 
 
 @dataclass(frozen=True)
 class Sort:
+    overlap: Overlap
     id_dtype: np.dtype
     word: type[np.integer] = np.int64  # tokens are copied in these
-    launch_config = LaunchConfig(_THREADS)
+
+    @property
+    def launch_config(self) -> LaunchConfig:
+        return LaunchConfig(_THREADS, uses_pdl=self.overlap.uses_pdl)
 
 
 @cuda.jit
 def count_chunks(spec: Sort, params: Slots) -> None:
     """Fill the table. A block takes one chunk, and an expert for each of its threads."""
+    spec.overlap.wait()
     for _ in range(SHARED_REQUESTS):
         counts = cuda.shared.array(_THREADS, np.int32)
         cuda.syncthreads()
@@ -77,80 +89,122 @@ def count_chunks(spec: Sort, params: Slots) -> None:
 
 
 @cuda.jit
-def gather_tokens(spec: Sort, params: Params) -> None:
-    """Copy a slot's token to its row. Blocks past the last slot find the experts' offsets."""
+def order_tokens(spec: Sort, params: OrderParams) -> None:
+    """Note which token each row has. Each slot gets `lanes` threads."""
+    spec.overlap.wait()
+    group = udiv(cuda.threadIdx.x, params.lanes)
+    slot, lane = (
+        cuda.blockIdx.x * udiv(_THREADS, params.lanes) + group,
+        cuda.threadIdx.x - group * params.lanes,
+    )
+    row = _place(params.slots, slot, group, lane, params.lanes)
+    if row >= 0 and lane == 0:
+        params.order[row] = udiv(slot, params.slots.top_k)
+
+
+@cuda.jit
+def copy_tokens(spec: Sort, params: CopyParams) -> None:
+    """Copy a slot's token to its row. Each slot gets a block."""
+    spec.overlap.wait()
     slots, slot, thread = params.slots, np.int64(cuda.blockIdx.x), np.int64(cuda.threadIdx.x)
-    is_offset, words = slot >= slots.total, registers(_LOADS, spec.word)
-    expert = slot - slots.total if is_offset else np.int64(slots.ids[slot])
-    token = udiv(min(slot, slots.total - 1), params.top_k)
+    token, words = udiv(min(slot, slots.total - 1), slots.top_k), registers(_LOADS, spec.word)
     _load_words(params, token, thread, words)  # the token is on its way while its row is found
-    if not 0 <= expert < slots.experts + is_offset:
-        if thread == 0:
-            params.places[slot] = -1
-        return
-    row = _count_earlier_slots(slots, slot, expert, thread)
-    if is_offset:
-        if thread == 0:
-            params.offsets[expert] = row
-        return
-    if thread == 0:
-        params.places[slot] = row
-    _store_words(params, row, thread, words)
-    for first in range(thread + _LOADS * _THREADS, params.row_words, _LOADS * _THREADS):
-        _load_words(params, token, first, words)
-        _store_words(params, row, first, words)
+    row = _place(slots, slot, 0, thread, _THREADS)
+    if row >= 0:
+        _store_words(params, row, thread, words)
+        for first in range(thread + _LOADS * _THREADS, params.row_words, _LOADS * _THREADS):
+            _load_words(params, token, first, words)
+            _store_words(params, row, first, words)
 
 
 @inline
-def _count_earlier_slots(slots: Slots, slot: Int, expert: Int, thread: Int) -> Int:
-    """Count with the whole block. A `slot` past the last sorts before all of its expert's."""
-    ids, table, total, chunk_size, chunks, _ = slots
-    chunk, own = udiv(slot, chunk_size) if slot < total else 0, 0
-    for other in range(chunk * chunk_size + thread, min((chunk + 1) * chunk_size, total), _THREADS):
-        rival = np.int64(ids[other])
-        own += int((chunks == 1) & (rival >= 0) & (rival < expert))
-        own += int((rival == expert) & (other < slot) & (slot < total))
-    for other in range(thread, chunks if chunks > 1 else 0, _THREADS):
-        own += table[(expert + int(other < chunk)) * chunks + other]
+def _place(slots: Slots, slot: Int, group: Int, lane: Int, lanes: Int) -> Int:
+    """Note a slot's row and return it, or -1. Slots past the last note the experts' offsets instead."""
+    is_offset = slot >= slots.total
+    expert = slot - slots.total if is_offset else np.int64(slots.ids[slot])
+    exists = (expert >= 0) & (expert < slots.experts + is_offset)
+    own = _count_earlier_slots(slots, slot, expert, lane, lanes) if exists else 0
     for _ in range(SHARED_REQUESTS):
-        block_sum = cuda.shared.array(1, np.int32)
-        if thread == 0:
-            block_sum[0] = 0
+        sums = cuda.shared.array(_THREADS, np.int32)
+        sums[cuda.threadIdx.x] = 0
         cuda.syncthreads()
     if own:
-        cuda.atomic.add(block_sum, 0, np.int32(own))
+        cuda.atomic.add(sums, group, np.int32(own))
     cuda.syncthreads()
-    return np.int64(block_sum[0])
+    row = np.int64(sums[group]) if exists else -1
+    if lane == 0 and not is_offset:
+        slots.places[slot] = row
+    elif lane == 0 and exists:
+        slots.offsets[expert] = row
+    return -1 if is_offset else row
 
 
 @inline
-def _load_words(params: Params, token: Int, first: Int, words: Items) -> None:
+def _count_earlier_slots(slots: Slots, slot: Int, expert: Int, lane: Int, lanes: Int) -> Int:
+    """Count this lane's share. A `slot` past the last sorts before all of its expert's."""
+    total, chunk_size, chunks = slots.total, slots.chunk_size, slots.chunks
+    chunk, own = udiv(slot, chunk_size) if slot < total else 0, 0
+    other, end = chunk * chunk_size + lane, total if chunks == 1 else slot if slot < total else 0
+    while other < end:
+        rival = np.int64(slots.ids[other])
+        own += int((chunks == 1) & (rival >= 0) & (rival < expert))
+        own += int((rival == expert) & (other < slot) & (slot < total))
+        other += lanes
+    other = lane if chunks > 1 else chunks
+    while other < chunks:
+        own += slots.table[(expert + int(other < chunk)) * chunks + other]
+        other += lanes
+    return own
+
+
+@inline
+def _load_words(params: CopyParams, token: Int, first: Int, words: Items) -> None:
     for i in unrolled(_LOADS):
         column = first + i * _THREADS
         words[i] = params.x[token * params.row_words + column] if column < params.row_words else 0
 
 
 @inline
-def _store_words(params: Params, row: Int, first: Int, words: Items) -> None:
+def _store_words(params: CopyParams, row: Int, first: Int, words: Items) -> None:
     for i in unrolled(_LOADS):
         if first + i * _THREADS < params.row_words:
             params.tokens[row * params.row_words + first + i * _THREADS] = words[i]
 
 
-def sort_by_expert(
-    queue: Queue, x: DeviceArray, ids: DeviceArray, experts: int
-) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
-    """Return the sorted tokens, their offsets, and each slot's row, or -1 if its id is out of range."""
-    total, row_bytes = ids.size, x.shape[-1] * x.dtype.itemsize
-    tokens, places = queue.temporary((total, x.shape[-1]), x.dtype), queue.temporary(ids.shape, np.int32)
+def count_slots(queue: Queue, ids: DeviceArray, experts: int) -> Slots:
+    """Start the sort. Either function below finishes it, and fills in the offsets and the places."""
+    total, top_k = ids.size, ids.shape[-1]
     # A slot reads its chunk and a word for each other chunk, which this balances.
     chunk_size = total if total <= _LEAST_CHUNK else max(_LEAST_CHUNK // 4, math.isqrt(total))
-    chunks, offsets = ceil_div(total, chunk_size), queue.temporary((experts + 1,), np.int32)
+    chunks = ceil_div(total, chunk_size)
     table = queue.temporary((experts + 1, chunks), np.int32) if chunks > 1 else None
-    slots = Slots(ids, table, total, chunk_size, chunks, experts)
+    offsets, places = queue.temporary((experts + 1,), np.int32), queue.temporary(ids.shape, np.int32)
+    slots = Slots(ids, table, offsets, places, total, top_k, chunk_size, chunks, experts)
     if chunks > 1:
-        queue.launch(Kernel(count_chunks, Sort(ids.dtype)), ceil_div(experts + 1, _THREADS) * chunks, slots)
+        queue.launch(
+            Kernel(count_chunks, _spec(queue, slots)), ceil_div(experts + 1, _THREADS) * chunks, slots
+        )
+    return slots
+
+
+def token_order(queue: Queue, slots: Slots) -> DeviceArray:
+    """Return each row's token."""
+    order, lanes = (
+        queue.temporary((slots.total,), np.int32),
+        min(32 if slots.total <= _MANY_SLOTS else 8, _THREADS),
+    )
+    blocks = ceil_div(slots.total + slots.experts + 1, _THREADS // lanes)
+    queue.launch(Kernel(order_tokens, _spec(queue, slots)), blocks, OrderParams(slots, order, lanes))
+    return order
+
+
+def sorted_tokens(queue: Queue, slots: Slots, x: DeviceArray) -> DeviceArray:
+    tokens, row_bytes = queue.temporary((slots.total, x.shape[-1]), x.dtype), x.shape[-1] * x.dtype.itemsize
     word = np.uint16 if (x.pointer | row_bytes) % 8 else np.int64
-    params = Params(slots, x, tokens, offsets, places, ids.shape[-1], row_bytes // word().itemsize)
-    queue.launch(Kernel(gather_tokens, Sort(ids.dtype, word)), total + experts + 1, params)
-    return tokens, offsets, places
+    params = CopyParams(slots, x, tokens, row_bytes // word().itemsize)
+    queue.launch(Kernel(copy_tokens, _spec(queue, slots, word)), slots.total + slots.experts + 1, params)
+    return tokens
+
+
+def _spec(queue: Queue, slots: Slots, word: type[np.integer] = np.int64) -> Sort:
+    return Sort(Overlap.on(queue.gpu.architecture), slots.ids.dtype, word)

@@ -20,6 +20,7 @@ from numbafp4.kernels.quant.generic.elements import Rounder
 from numbafp4.kernels.quant.vectorized import dequantize as vectorized_dequantize
 from numbafp4.kernels.quant.vectorized import elements as vectorized_elements
 from numbafp4.kernels.quant.vectorized import quantize as vectorized_quantize
+from numbafp4.kernels.quant.vectorized import rows as vectorized_rows
 from numbafp4.kernels.quant.vectorized.codec import RunDecoder, run_encoder
 from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, DTYPES, LARGEST, RUN, stack_of
 from numbafp4.kernels.quant.vectorized.transfer import TileTransfer
@@ -110,12 +111,16 @@ def quantize(
             convert.copy(queue, original, x)
             stack = stack_of(x)
         if stack:
-            source = vectorized_quantize.Source(
-                TileTransfer(dtype, stack.transposed), blocking.hadamard, *block
+            writer = vectorized_quantize.RunWriter(
+                recipe, run_encoder(element, element.bits, rounding.mode, architecture)
             )
-            encoder = run_encoder(element, element.bits, rounding.mode, architecture)
-            writer = vectorized_quantize.RunWriter(recipe, encoder)
-            vectorized_quantize.quantize(queue, stack, source, writer, rounding, amax, out)
+            if block == (1, LARGEST):
+                vectorized_rows.quantize(queue, stack, dtype, writer, rounding, out)
+            else:
+                source = vectorized_quantize.Source(
+                    TileTransfer(dtype, stack.transposed), blocking.hadamard, *block
+                )
+                vectorized_quantize.quantize(queue, stack, source, writer, rounding, amax, out)
             return
     rounder = Rounder.of(element, rounding, True, architecture)
     x = x if x.dtype == dtype else convert.contiguous(queue, x, dtype)

@@ -13,12 +13,12 @@ from numbafp4.arithmetic.recipes import Choice, Matrix, Recipe
 from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.memory import load_words, raise_to, store_if_less, store_words
-from numbafp4.device.ptx.warp import block_index, thread_index, warp_maximum
+from numbafp4.device.ptx.warp import thread_index, warp_maximum
 from numbafp4.device.specialise import device, unrolled
 from numbafp4.kernels.grid import ceil_udiv, udiv
 from numbafp4.kernels.quant.amax import Amax
 from numbafp4.kernels.quant.vectorized.codec import RunEncoder
-from numbafp4.kernels.quant.vectorized.maxima import HEIGHTS, WIDTHS, BlockMaximum, across_warps, run_maximum
+from numbafp4.kernels.quant.vectorized.maxima import HEIGHTS, WIDTHS, BlockMaximum
 from numbafp4.kernels.quant.vectorized.tiles import (
     LARGEST,
     RUN,
@@ -32,7 +32,7 @@ from numbafp4.kernels.quant.vectorized.tiles import (
     is_inside,
     position_of,
 )
-from numbafp4.kernels.quant.vectorized.transfer import CodeRun, FloatRun, TileTransfer
+from numbafp4.kernels.quant.vectorized.transfer import CodeRun, TileTransfer
 from numbafp4.operands import Packed
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.kernel import Address, Kernel, LaunchConfig
@@ -87,24 +87,10 @@ def quantize_tiles(spec: "QuantizeTiles", params: Params) -> None:
             largest = source.maximum.of_row(runs, row, largest)
         if is_inside(params.x, tile, row):
             scale, factor = spec.writer.choose(runs[row], largest, matrix)
-            spec.writer.write(params, position_of(params.x, tile, row), runs[row], factor)
+            position = position_of(params.x, tile, row)
+            quads = spec.writer.encode(runs[row], factor, params.offset + position, params.seed)
+            spec.writer.store(params.data, position, quads)
             spec.store_scale(params, tile, row, scale)
-
-
-@cuda.jit
-def quantize_rows(spec: "QuantizeRows", params: Params) -> None:
-    """A block of threads reads a row twice, the second time from the cache, for a float32 scale."""
-    x, recipe, step = params.x, spec.writer.recipe, spec.threads * RUN
-    row, matrix = block_index(), udiv(block_index(), x.rows)
-    start, largest = x.address + matrix * x.matrix_pitch + (row - matrix * x.rows) * x.pitch, i32(0)
-    for column in range(thread_index() * RUN, x.columns, step):
-        largest = maximum(largest, run_maximum(spec.load(start, column)))
-    largest = across_warps(warp_maximum(largest), spec.threads // 32, spec.threads)
-    scale, factor = recipe.choose(largest, recipe.matrix(largest), ())
-    if thread_index() == 0:
-        store_words("global", 1)(params.scales + 4 * row, (scale,))
-    for column in range(thread_index() * RUN, x.columns, step):
-        spec.writer.write(params, row * x.columns + column, spec.load(start, column), factor)
 
 
 @dataclass(frozen=True)
@@ -160,13 +146,17 @@ class RunWriter:
         return total
 
     @device
-    def write(self, params: Params, position: Int, values: tuple, factor: Float) -> None:
-        """Scale, encode and store a run."""
-        quads = _ZERO_QUADS
-        if not is_nan(factor):
-            scaled = tuple(self.recipe.apply(values[i], factor) for i in unrolled(RUN))
-            quads = self.encoder.encode(scaled, params.offset + position, params.seed)
-        self.codes.store(params.data + self.codes.offset_of(position), quads)
+    def encode(self, values: tuple, factor: Float, position: Int, seed: Int) -> tuple:
+        """Scale and encode a run, whose place in the seed's stream is `position`."""
+        if is_nan(factor):
+            return _ZERO_QUADS
+        return self.encoder.encode(
+            tuple(self.recipe.apply(values[i], factor) for i in unrolled(RUN)), position, seed
+        )
+
+    @device
+    def store(self, data: Int, position: Int, quads: tuple) -> None:
+        self.codes.store(data + self.codes.offset_of(position), quads)
 
 
 @dataclass(frozen=True)
@@ -187,23 +177,6 @@ class QuantizeTiles:
         index = scale_row * ceil_udiv(x.columns, width) + udiv(tile.column, width)
         past_corner = (tile.row + row) & (height - 1) | tile.column & (width - 1)
         store_if_less(size)(params.scales + index * size, scale, past_corner, 1)
-
-
-@dataclass(frozen=True)
-class QuantizeRows:
-    floats: FloatRun
-    hadamard: bool
-    threads: int
-    writer: RunWriter
-
-    @property
-    def launch_config(self) -> LaunchConfig:
-        return LaunchConfig(self.threads, 4 * self.threads)
-
-    @device
-    def load(self, row_address: Int, column: Int) -> tuple:
-        values = self.floats.load(row_address + column * self.floats.dtype.itemsize)
-        return rotate(values) if self.hadamard else values
 
 
 def block_shape(blocking: Blocking, recipe: Recipe) -> tuple[int, int] | None:
@@ -230,12 +203,7 @@ def quantize(
     def params(amax: Amax) -> Params:
         return Params(stack.matrices, *out[1:], *amax, rounding.seed, rounding.offset)  # type: ignore[call-arg]
 
-    dtype, (_, _, _, rows, columns) = source.floats.dtype, stack.matrices
-    if (source.height, source.width) == (1, LARGEST):
-        threads = 32 if columns <= 1024 else 128 if columns <= 8192 else 512
-        spec = QuantizeRows(FloatRun(dtype, RUN), source.hadamard, threads, writer)
-        queue.launch(Kernel(quantize_rows, spec), stack.depth * rows, params(Amax(None)))
-        return
+    dtype, columns = source.floats.dtype, stack.matrices.columns
     by_matrix = source.is_one_block or writer.recipe.format.has_global_scale
     if source.is_one_block or (source.height == 1 and columns % source.width == 0):
         stack = flattened(stack, dtype.itemsize, join_matrices=not by_matrix)
