@@ -17,6 +17,7 @@ import numpy as np
 from numbafp4.arithmetic.elements import decoder, encoder
 from numbafp4.arithmetic.floats import INFINITY, LARGEST, MAGNITUDE, MANTISSA, NAN, SIGN, magnitude_bits
 from numbafp4.arithmetic.primitives import (
+    Bool,
     Float,
     Int,
     bits_of,
@@ -29,13 +30,15 @@ from numbafp4.arithmetic.primitives import (
     select,
     subtract,
 )
-from numbafp4.device.specialise import device, inline
+from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import E4M3, E8M0, BlockFormat
 
 # A scale, as a code or float32 bits, and its factor.
 Choice = tuple[Int, Float]
 
 _ONE, _ONE_AND_A_HALF = np.float32(1), np.float32(1.5)
+# Twice what the roundings in two estimates can add up to, by their size and by the block's.
+_ERROR_MARGIN, _VALUE_MARGIN = np.float32(2.0**-15), np.float32(2.0**-17)
 _decode_e4m3, _nearest_e4m3, _truncated_e4m3 = decoder(E4M3), encoder(E4M3), encoder(E4M3, "toward_zero")
 
 
@@ -75,6 +78,11 @@ def _at_most_largest(x: Float) -> Float:
 
 
 @inline
+def _is_moderate(x: Float) -> Bool:
+    return (bits_of(x) >= 127 - 40 << 23) & (bits_of(x) <= 127 + 40 << 23)
+
+
+@inline
 def _with_factor(scale: Int, up: Float) -> Choice:
     return scale, _at_most_largest(divide(_ONE, multiply(_decode_e4m3(scale), divide(_ONE, up))))
 
@@ -91,6 +99,8 @@ class Recipe:
     candidate: ClassVar[Any]  # (index, amax_bits, working) -> Choice
     error: ClassVar[Any]  # (x, choice, matrix) -> Float
     best: ClassVar[Any]  # (amax_bits, working, errors) -> Choice
+    # (values, amax_bits, matrix) -> cheaper errors, and whether they are sure to give the same `best`
+    estimate: ClassVar[Any] = None
 
     @property
     def top(self) -> Float:
@@ -251,6 +261,31 @@ class FourOverSix(NvRecipe):
         restored = multiply(multiply(rounded, _decode_e4m3(scale)), matrix.amax)
         difference = subtract(_divide_value(restored, self.full_range), x)
         return multiply(difference, difference)
+
+    @device
+    def estimate(self, values: tuple, amax_bits: Int, matrix: Matrix) -> tuple[tuple, Bool]:
+        """These differ from the true errors by rounding alone, unless a scale is zero or far from 1."""
+        six, four = self.candidate(0, amax_bits, matrix.working), self.candidate(1, amax_bits, matrix.working)
+        errors, largest = (
+            (self.rough_error(values, six, matrix), self.rough_error(values, four, matrix)),
+            float_of(amax_bits),
+        )
+        margin = (errors[0] + errors[1]) * _ERROR_MARGIN + largest * largest * _VALUE_MARGIN
+        is_usual = _is_moderate(largest) & _is_moderate(matrix.amax) & (six[0] != 0)
+        return errors, (six[0] == four[0]) | is_usual & (abs(errors[0] - errors[1]) > margin)
+
+    @device
+    def rough_error(self, values: tuple, choice: Choice, matrix: Matrix) -> Float:
+        total, to_anchor = np.float32(0), np.float32(2.0 ** (23 - self.format.element.mantissa_bits))
+        for i in unrolled(self.format.block):
+            scaled = abs(values[i]) * choice[1]
+            clamped = float_of(minimum(bits_of(scaled), bits_of(self.top)))
+            binade = float_of(maximum(bits_of(clamped) & INFINITY, 128 - self.format.element.bias << 23))
+            # Adding a float whose last place is one step rounds to such steps.
+            difference = binade * to_anchor + clamped - binade * to_anchor - scaled
+            total += difference * difference
+        unit = _decode_e4m3(choice[0]) * matrix.global_scale
+        return total * unit * unit
 
     @device
     def best(self, amax_bits: Int, up: Float, errors: tuple) -> Choice:

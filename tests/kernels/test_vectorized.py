@@ -5,6 +5,8 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
+from numbafp4.arithmetic.primitives import bits_of
+from numbafp4.arithmetic.recipes import recipe_for
 from numbafp4.kernels.quant.generic.elements import Randomness, Rounder
 from numbafp4.runtime.models import modelled
 from tests.support import (
@@ -73,3 +75,37 @@ def test_cvt_rs_rounds_to_a_neighbour_without_bias(name):
     # The generic kernels must round alike, or chunks would not equal one call.
     rounder = Rounder(nf.get_format(name), "stochastic_fast", True, has_bits=False, in_hardware=True)
     assert [rounder.encode(x[i], i, Randomness(None, 1, 16)) for i in range(64)] == codes[:64].tolist()
+
+
+def test_stochastic_e2m1_at_every_edge():
+    """Each value is a few last places from a code, or from where its draw starts to round up."""
+    draws = reference.random_bits((8, 128), "stochastic", 3).reshape(-1)
+    steps = np.arange(1024) % 7 + np.where(np.arange(1024) % 5, 1 - (draws + 0.5) / 65536, 0)
+    x = np.interp(steps, range(8), reference.decode(np.arange(8), "e2m1")).astype(np.float32)
+    x = (
+        (x.view(np.int32) + np.arange(1024) % 3 - 1).clip(0).astype(np.int32).view(np.float32)
+        * (-1.0) ** (draws & 1)
+    ).astype(np.float32)
+    x[::32], x[1::64] = 7.9, -0.0
+    options = {"rounding": "stochastic", "seed": 3}
+    with modelled("sm_90a"):
+        q = nf.quantize(x.reshape(8, 128), "mxfp4", device="cuda", **options)
+    assert_same_quantized(q, reference.quantize(x.reshape(8, 128), "mxfp4", **options))
+
+
+@pytest.mark.parametrize("size", [1, 3e-11, 1e-20, 1e19])
+def test_estimates_of_four_over_six_never_change_its_choice(rng, size):
+    """Blocks of a few small integers often have two errors that only rounding tells apart."""
+    x = rng.integers(-12, 13, (40000, 16)) * (rng.random((40000, 16)) < 0.2)
+    x = (x * 2.0 ** rng.integers(-20, 1, (40000, 1)) * size).astype(np.float32)
+    recipe, largest = recipe_for(nf.get_format("nvfp4"), "four-over-six"), bits_of(np.abs(x).max(axis=1))
+    matrix = recipe.matrix(largest.max())
+    with np.errstate(all="ignore"):
+        errors, are_enough = recipe.estimate(tuple(x.T), largest, matrix)
+    is_right = (
+        recipe.choose(largest, matrix, errors)[0]
+        == reference.quantize(x, "nvfp4", recipe="four-over-six").scales[:, 0]
+    )
+    assert is_right[are_enough].all()
+    assert not is_right.all()
+    assert size != 1 or are_enough.mean() > 0.8

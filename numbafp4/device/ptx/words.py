@@ -32,10 +32,27 @@ def clamped(limit: Float, x: Float) -> Float:
     return max(x, np.float32(-limit)) if x < limit else np.float32(limit)
 
 
-@instruction("shf.l.wrap.b32 $0, $2, $1, 1;", takes=(B32, F32), gives=B32, pure=True)
-def append_sign(word: Int, x: Float) -> Int:
-    """Return `word << 1`, with the sign of `x` as its lowest bit."""
-    return i32(int(word) << 1 | int(bits_of(x) < 0))
+@instruction("shf.l.wrap.b32 $0, $2, $1, $3;", takes=(B32, F32, B32), gives=B32, pure=True)
+def append_top_bits(word: Int, x: Float, count: Int) -> Int:
+    """Return `word << count`, with as many of the top bits of `x` below it. The first is its sign."""
+    return i32(int(word) << count | (int(bits_of(x)) & 0xFFFFFFFF) >> 32 - count)
+
+
+@instruction(
+    "{ .reg .f32 m; abs.f32 m, $1; fma.rn.sat.f32 $0, m, $2, $3; }",
+    takes=(F32, F32, F32),
+    gives=F32,
+    pure=True,
+)
+def saturated_line(x: Float, slope: Float, start: Float) -> Float:
+    """Return `start + slope * |x|`, rounded once and held to at most 1. `slope` is a power of two."""
+    return min(np.float32(start) + np.float32(slope) * abs(x), np.float32(1))
+
+
+@instruction("dp2a.lo.u32.u32 $0, $2, $3, $1;", takes=(B32, B32, B32), gives=B32, pure=True)
+def add_halves(total: Int, word: Int, factors: Int) -> Int:
+    """Add the word's low and high half, times the first and the second byte of `factors`."""
+    return i32(total + (word & 0xFFFF) * (factors & 0xFF) + (word >> 16 & 0xFFFF) * (factors >> 8 & 0xFF))
 
 
 @instruction(

@@ -12,14 +12,27 @@ import numpy as np
 from numbafp4.arithmetic.elements import RANDOM_BITS, decoder, encoder, magnitude_rounder
 from numbafp4.arithmetic.packing import respaced
 from numbafp4.arithmetic.philox import COUNTER_BITS, Philox, field_of
-from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, multiply, select
+from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum, multiply, select
 from numbafp4.device.ptx import convert
-from numbafp4.device.ptx.words import append_sign, clamped, clamped_magnitude, wide_product
-from numbafp4.device.specialise import device, unrolled
-from numbafp4.formats import ElementFormat
+from numbafp4.device.ptx.words import (
+    add_halves,
+    append_top_bits,
+    clamped,
+    clamped_magnitude,
+    permute_bytes,
+    saturated_line,
+    wide_product,
+)
+from numbafp4.device.specialise import device, inline, unrolled
+from numbafp4.formats import E2M1, ElementFormat
 from numbafp4.kernels.quant.vectorized.tiles import RUN
 
 _NO_BITS = (np.int32(0),) * 4
+_LINES = tuple(
+    (np.float32(slope / 256), np.float32(1 + (start - 7) / 256))
+    for slope, start in ((2, 0), (1, 2), (0.5, 4))
+)
+_CODE_ZERO_BYTE = int(bits_of(_LINES[0][1])) >> 16 & 0xFF
 
 
 class _Philox(Philox):
@@ -76,11 +89,38 @@ class RunEncoder:
         if self.meets_nan:
             magnitude = i32(select(x != x, (1 << element.bits - 1) - 1, magnitude))
             x = select(x != x, self.largest, x)
-        return i32((append_sign(i32(word << self.spacing - element.bits), x) << element.bits - 1) + magnitude)
+        return i32(
+            (append_top_bits(i32(word << self.spacing - element.bits), x, 1) << element.bits - 1) + magnitude
+        )
 
     @device
     def spaced(self, converted: Int) -> Int:
         return respaced(converted, self.element.bits, convert.spacing(self.element), self.spacing)
+
+
+class StochasticE2m1(RunEncoder):
+    """Does most of its work in floating point, since integer instructions run at half the rate.
+
+    As a real number, a magnitude's code is the least of three lines: 2x, x + 2 and x / 2 + 4. They are scaled
+    and moved to end at 1 for the largest code, so a float's last 16 bits are the fraction, and it saturates.
+    """
+
+    @device
+    def quad(self, values: tuple, random: tuple) -> Int:
+        sums = tuple(
+            add_halves(_fixed_point_code(values[i]), random[i // 2], 1 << i % 2 * 8) for i in unrolled(4)
+        )
+        even, odd = permute_bytes(sums[0], sums[2], 0xBB62), permute_bytes(sums[1], sums[3], 0xBB62)
+        signs = i32(0)
+        for i in unrolled(3, -1, -1):
+            signs = append_top_bits(signs, values[i], 4)
+        return i32(even + 16 * odd - 17 * 0x0101 * _CODE_ZERO_BYTE | signs & 0x8888)
+
+
+@inline
+def _fixed_point_code(x: Float) -> Int:
+    lines = tuple(bits_of(saturated_line(x, _LINES[i][0], _LINES[i][1])) for i in unrolled(3))
+    return minimum(minimum(lines[0], lines[1]), lines[2])
 
 
 class NearestConvert(RunEncoder):
@@ -116,6 +156,8 @@ def run_encoder(
     software = RunEncoder(element, spacing, mode, **options)
     if mode == "stochastic_fast" and convert.has_stochastic_convert(element, architecture):
         return StochasticConvert(element, spacing, mode)
+    if (element, spacing, mode, software.meets_nan) == (E2M1, 4, "stochastic", False):
+        return StochasticE2m1(element, spacing, mode)
     saturates = software.saturate or not element.has_nan
     if mode == "nearest" and saturates and convert.can_encode(element, architecture):
         return (PatchedConvert if element in convert.STAND_INS else NearestConvert)(element, spacing, mode)

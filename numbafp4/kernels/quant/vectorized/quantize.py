@@ -135,7 +135,10 @@ class RunWriter:
     def choose(self, values: tuple, amax_bits: Int, matrix: Matrix) -> Choice:
         """A recipe with candidates must have blocks of one run, since their errors are summed in order."""
         count = self.recipe.candidates
-        errors = tuple(self.error(values, i, amax_bits, matrix) for i in unrolled(count))
+        if self.recipe.estimate:
+            errors, are_enough = self.recipe.estimate(values, amax_bits, matrix)
+        if self.recipe.estimate is None or not are_enough:
+            errors = tuple(self.error(values, i, amax_bits, matrix) for i in unrolled(count))
         return self.recipe.choose(amax_bits, matrix, errors)
 
     @device
