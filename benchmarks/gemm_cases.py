@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -63,14 +64,25 @@ def check(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 class Case:
-    def __init__(self, layer: Layer, tokens: int, routing: str, q: nf.QuantizedArray) -> None:
+    def __init__(
+        self, layer: Layer, tokens: int, routing: str, q: nf.QuantizedArray, in_fp8: bool = False
+    ) -> None:
+        """`in_fp8` makes `x` a QuantizedArray, with a scale for each row."""
         counts = expert_counts(layer, tokens, routing).tolist()
         self.counts = torch.tensor(counts, device="cuda")
         self.busy_experts = sum(map(bool, counts))
-        self.x = torch.randn(sum(counts), layer.k, device="cuda").bfloat16()
+        values = torch.randn(sum(counts), layer.k, device="cuda", dtype=torch.bfloat16)
+        self.x: Any = nf.quantize(values, "fp8", block="row") if in_fp8 else values
         self.out = torch.empty(sum(counts), layer.n, dtype=torch.bfloat16, device="cuda")
-        groups = enumerate(self.x.split(counts))
-        self.expected = torch.cat([rows.float() @ decoded(q[e]).T for e, rows in groups if len(rows)])
+        self.expected, first = torch.empty_like(self.out, dtype=torch.float32), 0
+        for expert in (expert for expert, count in enumerate(counts) if count):
+            rows = slice(first, first := first + counts[expert])
+            x = (
+                self.x.data[rows].view(_E4M3).float() * self.x.scales[rows]
+                if in_fp8
+                else values[rows].float()
+            )
+            self.expected[rows] = x @ decoded(q[expert]).T
 
     def check(self, name: str, call: Call) -> None:
         self.out.fill_(torch.nan)

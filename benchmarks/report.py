@@ -11,6 +11,13 @@ def geometric_mean(values: list[float]) -> float:
     return math.exp(sum(map(math.log, values)) / len(values))
 
 
+def print_ratios(label: str, ratios: list[float]) -> dict[str, float]:
+    if not ratios:
+        return {}
+    print(f"{label}: {geometric_mean(ratios):.3f} (from {min(ratios):.2f} to {max(ratios):.2f})")
+    return {"geometric_mean": geometric_mean(ratios), "lowest": min(ratios), "highest": max(ratios)}
+
+
 def print_row(*cells: Any, widths: tuple[int, ...] = (), width: int = 12) -> None:
     """Rows are printed as they are measured, so columns have fixed widths. None is a missing figure."""
     texts = [
