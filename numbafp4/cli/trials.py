@@ -52,8 +52,13 @@ def trials(gpu: int | None) -> Iterator[tuple[str, Callable[[], Trial]]]:
     yield "linear float32 x mxfp4", functools.partial(_linear, gpu, ("mxfp4", None), FLOAT32)
     for w, x in _PAIRS:
         yield f"linear {x[0]} x {w[0]}{', in blocks' if x[1] else ''}", functools.partial(_linear, gpu, w, x)
+    yield "linear, one row", functools.partial(_long_linear, gpu, 1, {})
+    yield "linear, batch_invariant", functools.partial(_invariant_linear, gpu)
+    yield "linear, in e4m3", functools.partial(_long_linear, gpu, ROWS, {"compute_dtype": "e4m3"})
     for activation in ("gpt-oss", "swiglu"):
-        yield f"moe {activation}", functools.partial(_moe, gpu, activation)
+        yield f"moe {activation}", functools.partial(_moe, gpu, activation, ROWS)
+    yield "moe, one token", functools.partial(_moe, gpu, "swiglu", 1)
+    yield "moe, in e4m3", functools.partial(_moe, gpu, "swiglu", ROWS, "e4m3")
     for method in METHODS[1:]:
         for modulus in (13, 2**61 - 1):
             yield (
@@ -143,21 +148,43 @@ def _linear(gpu: int | None, weights: tuple, activations: Any) -> Trial:
     return Trial(run, lambda y: bool((np.abs(_host(y) - exact) <= bound).all()))
 
 
-def _moe(gpu: int | None, activation: str) -> Trial:
-    width, x = min(CHANNELS, 64), _normal(ROWS, DEPTH)
+def _long_linear(gpu: int | None, rows: int, options: dict[str, Any]) -> Trial:
+    """K is long enough to be split or promoted. The last channel's scales are too far apart for FP8."""
+    x, w = _normal(rows, 4 * DEPTH), _normal(CHANNELS, 4 * DEPTH)
+    w[-1, :32] *= 1e-9
+    q = _quantized(w, "mxfp4")
+    expected = reference.linear(x, reference.dequantize(q), **options)
+    run = functools.partial(nf.linear, _on(gpu, x), nf.prepare(_on(gpu, q)), **options)
+    return Trial(run, lambda y: bool((np.abs(_host(y) - expected) <= 2**-7 * expected.std()).all()))
+
+
+def _invariant_linear(gpu: int | None) -> Trial:
+    many = _long_linear(gpu, 8 * ROWS, {})
+    x, w = many.run.args  # type: ignore[attr-defined]
+    run = functools.partial(nf.linear, w=w, batch_invariant=True)
+    first = _host(run(_on(gpu, _host(x)[:1])))
+    return Trial(
+        functools.partial(run, x), lambda y: many.is_right(y) and np.array_equal(_host(y)[:1], first)
+    )
+
+
+def _moe(gpu: int | None, activation: str, rows: int, compute_dtype: Any = BFLOAT16) -> Trial:
+    width, x = min(CHANNELS, 64), _normal(rows, DEPTH)
     layers = [
         _quantized(_normal(*shape) / 16, "mxfp4") for shape in ((4, 2 * width, DEPTH), (4, width, width))
     ]
-    routing = _normal(ROWS, 4).argsort(axis=1)[:, :2], _normal(ROWS, 2)
+    routing = _normal(rows, 4).argsort(axis=1)[:, :2], _normal(rows, 2)
     decoded = [reference.dequantize(layer) for layer in layers]
-    expected = reference.moe(x, decoded[0], decoded[1], *routing, activation=activation)
-    bound = 2**-6 * np.abs(expected).max(axis=1, keepdims=True)
+    expected = reference.moe(
+        x, decoded[0], decoded[1], *routing, activation=activation, compute_dtype=compute_dtype
+    )
+    bound = (2**-3 if isinstance(compute_dtype, str) else 2**-6) * np.abs(expected).max(axis=1, keepdims=True)
     arrays = [
         _on(gpu, x),
         *[nf.prepare(_on(gpu, layer)) for layer in layers],
         *[_on(gpu, a) for a in routing],
     ]
-    run = functools.partial(nf.moe, *arrays, activation=activation)
+    run = functools.partial(nf.moe, *arrays, activation=activation, compute_dtype=compute_dtype)
     return Trial(run, lambda y: bool((np.abs(_host(y) - expected) <= bound).all()))
 
 
