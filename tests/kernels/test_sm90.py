@@ -49,6 +49,7 @@ def check(rng, tile, counts, n, k, weights=("mxfp4",), activations=None, **optio
     ("tile", "counts", "n", "k"),
     [
         (SMALL, [40, 0, 3], 5, 170),
+        (dataclasses.replace(SMALL, decodes_ahead=True), [3], 5, 170),
         (TILES[0], [3], 7, 330),
         (TILES[3], [20], 131, 130),
         (TILES[5], [35], 66, 130),
@@ -102,17 +103,21 @@ def test_fp8_blocks(rng, tile, counts, n, k, options):
 
 
 class TestW4A8:
-    OPTIONS = {"activations": ("fp8", "row"), "compute_dtype": "e4m3", "multiprocessors": 1}  # noqa: RUF012
-
     @pytest.mark.parametrize(
-        ("tile", "k"), [(SMALL, 1700), (dataclasses.replace(SMALL, k_tiles=2, split_k=2), 300)]
+        ("tile", "k"), [(SMALL, 2300), (dataclasses.replace(SMALL, k_tiles=2, split_k=2), 300)]
     )
     def test_sums_with_and_without_promotion(self, rng, tile, k):
-        check(rng, tile, [3], 5, k, **self.OPTIONS)
+        """Promotion rounds to bfloat16, which holds these sums."""
+        q = nf.quantize(rng.integers(-1, 2, (1, 5, k)) * 2.0 ** rng.integers(-9, 9, (5, 1)), "mxfp4")
+        codes = reference.encode(rng.integers(-1, 2, (3, k)), "e4m3")
+        x = nf.QuantizedArray("fp8", codes, np.float32([[0.5], [3], [1]]), block="row")
+        assert_exact_product(on_models(tile, x, q, [3], 1, compute_dtype="e4m3"), x, q, [3])
 
-    @pytest.mark.parametrize("scales", [(135, 120), (17, 2), (254, 250), (135, 119), (1, 0), (127, 255)])
+    @pytest.mark.parametrize(
+        "scales", [(140, 114), (129, 128), (17, 2), (254, 250), (140, 113), (1, 0), (127, 255)]
+    )
     def test_no_weight_is_rounded(self, rng, scales):
-        """The first three pairs fit the fast decoder. The last block is zeros, under a far scale."""
+        """The first four pairs fit the fast decoder. The last block is zeros, under a far scale."""
         codes = rng.permuted(np.tile(np.arange(16, dtype=np.uint8), (4, 6)), axis=1) & (
             9 if 254 in scales else 15
         )

@@ -71,6 +71,8 @@ class Block:
         return self.shared[address : address + size]
 
     def mark_filled(self, address: int, size: int, barrier: int, released_in: Phase | None) -> None:
+        if any(address <= live < address + size for live in self.barriers):
+            raise ModelFault(f"a write to {address:#x} covers a live mbarrier")
         phases = Phase(barrier, self.barrier(barrier).completed), released_in
         self.fills.update(dict.fromkeys(range(address // _CHUNK, (address + size - 1) // _CHUNK + 1), phases))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16
 from numbafp4.arithmetic.primitives import Float, Int, float_of, i32
+from numbafp4.device.ptx.architectures import FROM_HOPPER
 from numbafp4.device.ptx.assembly import B32, F32, instruction
 from numbafp4.device.specialise import inline
 
@@ -25,20 +26,24 @@ def word_of(values: np.ndarray, dtype: np.dtype) -> Int:
 
 
 @functools.cache
-def multiply_by_half(half: int, dtype: np.dtype = BFLOAT16) -> Callable[[Int, Int], Int]:
-    """Make `multiply(a, b)`, which gives both floats of `a` times the low (0) or high (1) one of `b`."""
-    kind = "bf16x2" if dtype == BFLOAT16 else "f16x2"
+def multiply_by_half(half: int) -> Callable[[Int, Int], Int]:
+    """Make `multiply(a, b)`, which gives both bfloat16 of `a` times the low (0) or high (1) one of `b`."""
     text = (
         f"{{ .reg .b16 h<2>; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}}; "
-        f".reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.{kind} $0, $1, both, zero; }}"  # sm_80 has no mul
+        ".reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, both, zero; }"  # sm_80 has no mul
     )
 
     @instruction(text, takes=(B32, B32), gives=B32, pure=True)
-    def multiply_pair(a: Int, b: Int) -> Int:
+    def multiply_bf16x2(a: Int, b: Int) -> Int:
         with np.errstate(invalid="ignore"):
-            return word_of(halves(a, dtype) * halves(b, dtype)[half], dtype)
+            return word_of(halves(a, BFLOAT16) * halves(b, BFLOAT16)[half], BFLOAT16)
 
-    return multiply_pair
+    return multiply_bf16x2
+
+
+@instruction("add.rn.bf16x2 $0, $1, $2;", takes=(B32, B32), gives=B32, on=FROM_HOPPER, pure=True)
+def add_bf16x2(a: Int, b: Int) -> Int:
+    return word_of(halves(a, BFLOAT16) + halves(b, BFLOAT16), BFLOAT16)
 
 
 @inline

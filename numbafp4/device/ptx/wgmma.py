@@ -47,13 +47,15 @@ def wait() -> None:
 
 
 @functools.cache
-def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[Any, tuple, Int, Int], None]:
-    """`multiply(acc, a, b, choice)` starts one committed group of four multiplies.
+def multiply(
+    widths: range, types: Multiply, may_restart: bool
+) -> Callable[[Any, tuple, Int, Int, Int], None]:
+    """`multiply(acc, a, b, choice, restarts)` starts one committed group of four multiplies.
 
     Each takes 64 rows by 32 bytes of K from four registers of `a`, and the next 32 bytes of the
-    `widths[choice]` rows that `b` describes. If `fresh`, the sums start from zero. A narrower width leaves
-    the last sums alone. Jumping to the width here, instead of having a loop for each, keeps a kernel small
-    and quick to compile.
+    `widths[choice]` rows that `b` describes. If it `restarts`, the sums start from zero. A narrower width
+    leaves the last sums alone. Jumping to the width here, instead of having a loop for each, keeps a kernel
+    small and quick to compile.
     """
     steps, size = 4, widths[-1] // 2
     suffix = f"k{types.depth}.{'s32' if types.is_integer else 'f32'}.{types.a}.{types.b}"
@@ -62,24 +64,31 @@ def multiply(widths: range, types: Multiply, fresh: bool) -> Callable[[Any, tupl
     lines = [f".reg .b32 low; .reg .b64 b<{steps}>;"]
     for step in range(steps):
         lines.append(f"add.s32 low, {descriptor}, {2 * step}; mov.b64 b{step}, {{low, {_SWIZZLED_ROWS}}};")
-    if fresh:  # false, but opaque: given a constant, ptxas puts a wait after every multiply
-        lines.append(".reg .pred never; setp.lt.s32 never, low, 0;")
+    if may_restart:  # `low` makes it opaque: given a constant, ptxas puts a wait after every multiply
+        lines.append(
+            f".reg .pred keeps; mul.lo.s32 low, low, ${size + 4 * steps + 2}; setp.le.s32 keeps, low, 0;"
+        )
     if len(widths) > 1:
         lines.append(f"T: .branchtargets {', '.join(f'N{n}' for n in widths)}; brx.idx.uni {choice}, T;")
     for n in widths:
         lines.append(f"N{n}: wgmma.fence.sync.aligned;")
         for step in range(steps):
             operands = f"{register_list(0, n // 2)}, {register_list(size + 4 * step, 4)}, b{step}"
-            options = ("never" if fresh and step == 0 else "1") + signs_and_transposition
+            options = ("keeps" if may_restart and step == 0 else "1") + signs_and_transposition
             lines.append(f"wgmma.mma_async.sync.aligned.m64n{n}{suffix} {operands}, {options};")
         lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")
     text = "\n".join(["{", *lines, "DONE: }"])
 
-    @instruction(text, updates=_accumulators(size, types.is_integer), takes=(B32 * 16, B32, B32), on=HOPPER)
-    def wgmma(acc: Any, a: tuple, b: Int, choice: Int) -> None:
+    @instruction(
+        text, updates=_accumulators(size, types.is_integer), takes=(B32 * 16, B32, B32, B32), on=HOPPER
+    )
+    def wgmma(acc: Any, a: tuple, b: Int, choice: Int, restarts: Int) -> None:
         # The model spoils the sums at once and reads `b` as late as it may, so a missing wait shows.
         thread, address, own = current_thread.get(), (int(b) & 0x3FFF) << 4, acc[: widths[choice] // 2]
-        before, own[:] = np.zeros_like(own) if fresh else own.copy(), -1 if types.is_integer else np.nan
+        before, own[:] = (
+            np.zeros_like(own) if may_restart and restarts else own.copy(),
+            -1 if types.is_integer else np.nan,
+        )
         thread.memory("shared", address, 128)
 
         def finish() -> None:
@@ -148,6 +157,12 @@ def _rows(address: int, count: int) -> np.ndarray:
     rows = swizzle(thread.block.view(address, 128 * count).reshape(count, 128), address)
     rows[[bool(thread.fault_in_reading(address + 128 * row)) for row in range(count)]] = 0xFF
     return rows
+
+
+@instruction(" ".join(f"mov.b32 ${i}, ${16 + i};" for i in range(16)), takes=(B32 * 16,), gives=B32 * 16)
+def copied(operands: tuple) -> tuple:
+    """Take operands into the multiply's registers here, and not while an earlier one still reads those."""
+    return operands
 
 
 def _accumulators(count: int, are_integers: bool) -> Operand:

@@ -71,6 +71,18 @@ def advanced(address: Int, count: Int, step: Int) -> Int:
     return address + count * (step & 0xFFFFFFFF)
 
 
+@instruction("lop3.b32 $0, $1, $2, $3, 0xCA;", takes=(B32, B32, B32), gives=B32, pure=True)
+def select_bits(mask: Int, where_set: Int, elsewhere: Int) -> Int:
+    return i32(where_set & mask | elsewhere & ~mask)
+
+
+@instruction("dp4a.s32.s32 $0, $2, $3, $1;", takes=(B32, B32, B32), gives=B32, pure=True)
+def add_bytes(total: Int, word: Int, factors: Int) -> Int:
+    """Add each byte of the word times that of `factors`. Both are signed."""
+    first, second = np.array([[i32(word)], [i32(factors)]], np.int32).view(np.int8).astype(np.int64)
+    return i32(total + first @ second)
+
+
 @instruction("prmt.b32 $0, $1, $2, $3;", takes=(B32, B32, B32), gives=B32, pure=True)
 def permute_bytes(low: Int, high: Int, selector: Int) -> Int:
     """Each nibble of `selector` names one of the 8 bytes; with its top bit set, that byte's sign fills it."""

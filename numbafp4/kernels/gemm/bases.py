@@ -1,7 +1,7 @@
 """Finding each MXFP4 channel's *base*: the power of two that it is divided by, to be decoded to E5M2.
 
-The base is half the channel's largest scale. The decoder is exact for the 16 scales from that one down, and
-for blocks of zeros under any. A channel with other blocks is *wide*, and its base is stored as -1.
+The base takes the channel's largest scale to 2**13. The decoder is exact for the 27 scales from there down,
+and for blocks of zeros under any. A channel with other blocks is *wide*, and its base is stored as -1.
 """
 
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ from numbafp4.runtime.views import DeviceArray
 
 cuda = import_cuda()
 
-SCALES = 16
+_TOP, _SCALES = 13, 27
 _WIDE, _NAN = np.float32(-1), 0xFF
-# Under this a base would not be a normal float.
+# Stored scales under this are out of order, when they are read as signed.
 _LEAST_SCALE = 2
 
 
@@ -49,18 +49,18 @@ def find_bases(spec: Bases, params: Params) -> None:
             low, high = _scale_range(params.source, row, True)
         expert, channel = divmod(row, params.n)
         params.bases[expert * params.pitch + channel] = (
-            float_of(high - 1 << 23) if _fits(low, high) else _WIDE
+            float_of(high - _TOP << 23) if _fits(low, high) else _WIDE
         )
 
 
 @inline
 def _fits(low: Int, high: Int) -> bool:
-    return low >= _LEAST_SCALE and high < _NAN and high - low < SCALES
+    return low >= _LEAST_SCALE and high < _NAN and high - low < _SCALES
 
 
 @inline
 def _scale_range(source: PackedRows, row: Int, skips_zeros: bool) -> tuple[Int, Int]:
-    low, high = i32(_NAN), i32(_LEAST_SCALE)
+    low, high = i32(_NAN), i32(_TOP + 1)  # so that the base is a normal float
     for block in range(source.row_scales):
         scale = i32(source.scales[row * source.row_scales + block])
         if not skips_zeros or scale == _NAN or _has_values(source, row, block):

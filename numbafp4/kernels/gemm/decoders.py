@@ -15,7 +15,7 @@ from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.device.ptx.packed import multiply_by_half
 from numbafp4.device.ptx.warp import from_partner_lane
-from numbafp4.device.ptx.words import permute_bytes
+from numbafp4.device.ptx.words import permute_bytes, select_bits
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import E4M3
 from numbafp4.kernels.gemm.layout import (
@@ -23,9 +23,9 @@ from numbafp4.kernels.gemm.layout import (
     CHANNEL_STEP,
     CHUNK_STEP,
     E4M3_TOP_BITS,
+    MAGNITUDES,
     Codes,
-    channel_bytes,
-    unpack_fragment,
+    rotated_right,
 )
 
 _BOTH, _EACH_BYTE = 0x00010001, 0x01010101
@@ -130,9 +130,13 @@ class RawNibbles(Decoder):
 def _run_of_four(block: Int, lane: Int) -> tuple[Int, Int]:
     """Return a word for each channel, whose byte `j` has the block's code `4 * (lane % 4) + j`, and 16 on."""
     at = block + i32(16 * (lane & -4) + 32 * (lane & 1) + 4 * (lane & 2))
-    near = channel_bytes(load_words("shared", 1)(at)[0])
-    far = channel_bytes(load_words("shared", 1)(at + 16)[0])
-    return tuple(i32((near[i] | near[i] >> 8) & 0xFFFF | (far[i] | far[i] >> 8) << 16) for i in unrolled(2))
+    near, far = load_words("shared", 1)(at)[0], load_words("shared", 1)(at + 16)[0]
+    even, odd, crossed = (
+        permute_bytes(near, far, 0x6420),
+        permute_bytes(near, far, 0x7531),
+        permute_bytes(near, far, 0x4602),
+    )
+    return select_bits(MAGNITUDES, even, odd), select_bits(MAGNITUDES, odd, crossed)
 
 
 @inline
@@ -187,7 +191,7 @@ class NibblesToBf16(ToBf16):
     @device
     def placed(self, fragment: Int, lane: Int) -> tuple:
         words = load_words("shared", 4)(fragment + i32(16 * lane))
-        unpacked = tuple(unpack_fragment(words[i]) for i in unrolled(4))
+        unpacked = tuple(_placed_codes(words[i]) for i in unrolled(4))
         pairs = tuple(
             unpacked[2 * half + step // 2][step % 2 * 2 + channel]
             for step in unrolled(4)
@@ -198,6 +202,19 @@ class NibblesToBf16(ToBf16):
             return pairs
         # One bit lower, an integer lies in the subnormals and the first binade, which share a step.
         return tuple(i32(pairs[i] - ((pairs[i] & 0x01C0 * _BOTH) >> 1)) for i in unrolled(16))
+
+
+@inline
+def _placed_codes(word: Int) -> tuple:
+    """Return both channels' registers for both steps.
+
+    A code with its sign at bit 15 and its other bits at 8 to 6 is a bfloat16 worth its value times 2**-126.
+    With its magnitudes moved up by two, a word has every sign that far from its own.
+    """
+    moved = rotated_right(word, 30)
+    first, second = select_bits(0x8800 * _BOTH, word, moved), select_bits(0x0088 * _BOTH, word, moved)
+    shifted = i32(first << 4), rotated_right(second, 4), first, rotated_right(second, 8)
+    return tuple(i32(shifted[i] & 0x81C0 * _BOTH) for i in unrolled(4))
 
 
 @dataclass(frozen=True)
@@ -268,7 +285,11 @@ class LargeE8m0Scaler:
     @device
     def apply(self, pair: Int, word: Int, half: int, channel: int) -> Int:
         stored, excess = word >> 16 * half + 8 * channel & 0xFF, max(self.placement - 127, 0)
-        is_large = stored < self.placement
+        scale = stored - self.placement & 0xFF
+        is_large, rest = (
+            scale + self.placement >= 0xFF,
+            select(scale == 0xFF, 0xFF, scale + self.placement - 127 - excess),
+        )
         pair = _times(pair, i32(select(is_large, 254, stored) << 7), 0)
-        pair = _times(pair, i32(select(is_large, stored + 128 - excess, 127) << 7), 0)
+        pair = _times(pair, i32(select(is_large, rest, 127) << 7), 0)
         return _times(pair, i32(select(is_large, 127 + excess, 127) << 7), 0) if excess else pair

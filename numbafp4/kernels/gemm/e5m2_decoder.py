@@ -1,81 +1,73 @@
 """Decoding MXFP4 to E5M2, which FP8 tensor cores multiply with E4M3 activations: *W4A8*.
 
-E5M2 is the top byte of a float16. So two codes are placed in float16s, where they are worth their values
-times 2**-14, and one packed multiply applies their scale over the channel's base. That rounds nothing.
+Each block gets a table of its eight magnitudes over the channel's base, and one byte permute looks up four
+codes in it. That rounds nothing.
 """
 
 from dataclasses import dataclass
 from typing import ClassVar
 
-from numbafp4.arithmetic.floats import FLOAT16
-from numbafp4.arithmetic.primitives import Float, Int, bits_of, i32, select
+from numbafp4.arithmetic.primitives import Float, Int, bits_of, i32
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.mma import Multiply
-from numbafp4.device.ptx.packed import multiply_by_half
-from numbafp4.device.ptx.words import permute_bytes
+from numbafp4.device.ptx.words import add_bytes, permute_bytes
 from numbafp4.device.specialise import device, inline, unrolled
-from numbafp4.kernels.gemm.bases import SCALES
+from numbafp4.formats import E5M2
 from numbafp4.kernels.gemm.decoders import Decoder
-from numbafp4.kernels.gemm.layout import unpack_for_float16
+from numbafp4.kernels.gemm.layout import MAGNITUDES
 
 W4A8 = Multiply("e5m2", "e4m3")
 
-_BOTH, _EACH_BYTE = 0x00010001, 0x01010101
-_FLOAT16_ONE = 0x3C00
+_SIGNS = 0x80808080
 
 
 @dataclass(frozen=True)
 class NibblesToE5m2(Decoder):
-    """A lane's four neighbours along K are a pair of each of two lanes of the bfloat16 multiply."""
-
-    promotion_interval: int = 8  # k_tiles
+    """A lane's four neighbours along K are a pair from each of two lanes of the bfloat16 multiply."""
 
     uses_bases: ClassVar = True
 
     @device
-    def relative_operands(self, fragment: Int, lane: Int, atom_step: Int, offsets: Int) -> tuple:
-        """Return four registers for each of the four multiplies, given the channels' `scale_offsets`."""
+    def offset_for(self, base: Float) -> Int:
+        """Return what takes four times a stored scale, read as signed, to the E5M2 code of its 1.0."""
+        return i32(4 * (E5M2.bias + 256 - self.codes.placement - (bits_of(base) >> 23)))
+
+    @device
+    def relative_operands(self, fragment: Int, lane: Int, atom_step: Int, offsets: tuple) -> tuple:
+        """Return four registers for each of the four multiplies, given both channels' offsets."""
         return self.atom(fragment, lane, offsets) + self.atom(fragment + atom_step, lane, offsets)
 
     @device
-    def atom(self, fragment: Int, lane: Int, offsets: Int) -> tuple:
+    def atom(self, fragment: Int, lane: Int, offsets: tuple) -> tuple:
         # Half of the lanes load the second pair first, which keeps the loads in different banks.
-        swap, load = 2 * (lane & 8), load_words("shared", 2)
+        swap, load = lane >> 3 & 1, load_words("shared", 2)
         own = 16 * (lane & -4) + 32 * (lane & 1) + 4 * (lane & 2)
-        first, second = load(fragment + i32(own + swap)), load(fragment + i32(own + 16 - swap))
+        first, second = load(fragment + i32(own + 16 * swap)), load(fragment + i32(own + 16 - 16 * swap))
         stored = load_words("shared", 1)(fragment + i32(lane & -4) + self.codes.code_bytes)[0]
-        factors, top_bytes = _factors(stored, offsets), i32(select(swap, 0x3175, 0x7531))
-        return tuple(
-            register
-            for block in unrolled(2)
-            for register in self.step(first[block], second[block], factors, block, top_bytes)
+        ones = tuple(add_bytes(offsets[i % 2], stored, 4 << 8 * i) for i in unrolled(4))
+        order = i32(0x4444 * swap)
+        return _step(first[0], second[0], order, ones[0], ones[1]) + _step(
+            first[1], second[1], order, ones[2], ones[3]
         )
 
-    @device
-    def step(self, first: Int, second: Int, factors: tuple, block: int, top_bytes: Int) -> tuple:
-        pairs = unpack_for_float16(first) + unpack_for_float16(second)
-        scaled = tuple(_times(pairs[i], factors[i % 2], block) for i in unrolled(8))
-        return tuple(permute_bytes(scaled[i], scaled[4 + i], top_bytes) for i in unrolled(4))
-
 
 @inline
-def scale_offsets(first_base: Float, second_base: Float) -> Int:
-    """Return what takes a word of both channels' scales, modulo 16, to where the largest is 15."""
-    first, second = ~(bits_of(first_base) >> 23) & SCALES - 1, ~(bits_of(second_base) >> 23) & SCALES - 1
-    return i32((first | second << 8) * _BOTH)
-
-
-@inline
-def _factors(stored: Int, offsets: Int) -> tuple[Int, Int]:
-    """Return each channel's float16 for both blocks. They lie from 1 to 2**15, whatever a scale is."""
-    # Stored scales skip NaN's byte where they wrap round, so those before it are moved up by one.
-    exponents = (stored & 0x0F * _EACH_BYTE) + (stored >> 7 & _EACH_BYTE) + offsets
-    first, second = (exponents & 0x000F * _BOTH) << 10, (exponents & 0x0F00 * _BOTH) << 2
-    return i32(first + _FLOAT16_ONE * _BOTH), i32(second + _FLOAT16_ONE * _BOTH)
-
-
-@inline
-def _times(pair: Int, factors: Int, block: int) -> Int:
+def _step(near: Int, far: Int, order: Int, first_one: Int, second_one: Int) -> tuple:
+    """Even bytes hold the first channel's magnitudes and the second's signs, and odd bytes the reverse."""
+    even, odd = permute_bytes(near, far, 0x4602 ^ order), permute_bytes(near, far, 0x7531 ^ order)
+    first, second = _looked_up(even, first_one), _looked_up(odd, second_one)
     return (
-        multiply_by_half(1, FLOAT16)(pair, factors) if block else multiply_by_half(0, FLOAT16)(pair, factors)
+        i32(permute_bytes(first[0], first[1], 0x4602) | odd << 4 & _SIGNS),
+        i32(permute_bytes(second[0], second[1], 0x6420) | even << 4 & _SIGNS),
+        i32(permute_bytes(first[0], first[1], 0x5713) | odd & _SIGNS),
+        i32(permute_bytes(second[0], second[1], 0x7531) | even & _SIGNS),
     )
+
+
+@inline
+def _looked_up(codes: Int, one: Int) -> tuple[Int, Int]:
+    """Zero is zero under any scale, so a block of zeros may have one that E5M2 lacks."""
+    small = i32(one * 0x01010100 + 0x01FFFC00)  # 0, 0.5, 1, 1.5
+    large = i32(one * 0x01010101 + 0x0A080604)  # 2, 3, 4, 6
+    magnitudes = i32(codes & MAGNITUDES)
+    return permute_bytes(small, large, magnitudes), permute_bytes(small, large, magnitudes >> 16)

@@ -15,18 +15,18 @@ of the tensor cores' A operand. Lane `t` has channels `2 * (t // 4)` and the nex
 **Bytes** (6-bit codes are widened) are stored `[channel][4 chunks of 16 along K][t // 4][16 bytes]`. These
 are the *core matrices* that wgmma reads from shared memory, so they can be either of its operands.
 
-**4-bit codes** are stored `[t][half of a step of 16][block of 32]`, a word for each. A word has that half's
-two registers for each of the block's two steps, so an FP8 multiply's lane takes whole words too.
-A code whose sign is at bit 15 and whose other bits are at 8 to 6 is a bfloat16 worth its E2M1 value times
-2**-126. Each half of a word is arranged so that nine shifts and masks put all four registers there (`s` sign,
-`e` exponent, `m` mantissa; the sign of register 2 belongs to the other half):
+**4-bit codes** are stored `[t][half of a step of 16][block of 32]`, a word for each. Its nibbles are:
 
-    bit        15 14 13 12 11 10  9  8  7  6  5  4  3  2  1  0
-    register    0  3  3  2  2  2  1  0  0  0  3  3  2  1  1  1
-    field       s  e  s  e  e  m  s  e  e  m  e  m  s  e  e  m
+    nibble     7      6      5      4      3      2      1      0
+    K          odd    odd    odd    odd    even   even   even   even
+    channel    second second first  first  second second first  first
+    step       second first  second first  second first  second first
+
+Each sign is rotated up by two nibbles. Then ten instructions place all eight codes in bfloat16s, and about as
+many look them up in a table of FP8 bytes.
 
 **Scales** are `[t // 4][block][channel]`, each stored as bits of the bfloat16 that turns a placed code into
-the weight. A NaN scale is stored as infinity over zero codes, whose product is NaN.
+the weight. A NaN scale has zero codes, and is decoded as infinity: their product is NaN.
 """
 
 import functools
@@ -39,7 +39,7 @@ from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
 from numbafp4.arithmetic.primitives import Float, Int, ceil_div, float_of, i32, minimum, select
 from numbafp4.blocking import Blocking
-from numbafp4.device.specialise import device, inline
+from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import E2M1, E4M3, E8M0, ElementFormat
 
 ATOM_N, ATOM_K = 64, 64
@@ -55,16 +55,15 @@ HEADER_BYTES = 128
 # The span of an fp32 scale that serves all of K.
 WHOLE = 1 << 30
 
-STORED_NAN = 0xFF
 # An E4M3 scale is stored normalised, as five bits of exponent and three of mantissa. They go under these
 # bits, which makes it 2**119 times its value: as much as a bfloat16 holds.
 E4M3_TOP_BITS = 0x7000
 _E4M3_GAIN = 119
 # Added to a stored E4M3 scale, this gives the top bits of its value as a float32.
 _E4M3_REBIAS = (E4M3_TOP_BITS >> 7) - _E4M3_GAIN << 3
-_E4M3_NAN = STORED_NAN & ~7
+_E4M3_NAN = 0xF8
 
-_FIELDS, _FLOAT16_FIELDS, _TOP_EXPONENT = 0x81C081C0, 0x8E008E00, 0x01000100
+MAGNITUDES = 0x77777777  # of a word's 4-bit codes
 
 
 @dataclass(frozen=True)
@@ -128,10 +127,10 @@ class Codes:
     def store_scale(self, scale: Int) -> Int:
         """Return the byte that stands for a scale's code in an atom.
 
-        An E8M0 scale is stored plus the placement. A *large* one overflows that, and wraps round to below it.
+        An E8M0 scale is stored plus the placement. A *large* one reaches 255 by that, and wraps round.
         """
         if self.scale == E8M0:
-            return i32(select(scale == 0xFF, STORED_NAN, (scale + self.placement) % 255))
+            return i32(scale + self.placement & 0xFF)
         bits = magnitude_bits(decoder(E4M3)(scale))
         return i32(select(bits > INFINITY, _E4M3_NAN, select(bits == 0, 0, (bits >> 20) - _E4M3_REBIAS)))
 
@@ -139,7 +138,7 @@ class Codes:
     def load_scale(self, stored: Int) -> Float:
         """Return a stored scale's magnitude over the shortfall, as a float32."""
         if self.scale == E8M0:
-            return decoder(E8M0)(select(stored == STORED_NAN, 0xFF, (stored + 255 - self.placement) % 255))
+            return decoder(E8M0)(self.restore_scale(stored))
         bits = select(stored >= _E4M3_NAN, INFINITY, (stored + _E4M3_REBIAS) << 20)
         return float_of(bits) * self._per_shortfall
 
@@ -147,8 +146,7 @@ class Codes:
     def restore_scale(self, stored: Int) -> Int:
         """Return a stored scale's own code, without its sign."""
         if self.scale == E8M0:
-            code = stored - self.placement + 255 * (stored < self.placement)
-            return i32(select(stored == STORED_NAN, 0xFF, code))
+            return i32(stored - self.placement & 0xFF)
         subnormal = (stored & 7 | 8) >> (16 - (stored >> 3) & 31)
         return minimum(select(stored < 16 << 3, subnormal, stored - (15 << 3)), 0x7F)
 
@@ -168,8 +166,8 @@ class Codes:
         if self.element.bits == 4:
             lane = row // 2 * 4 + column % 8 // 2
             word = i32(words[fragment + lane * 4 + column % 16 // 8 * 2 + column // 32])
-            placed = unpack_fragment(word)[column % 32 // 16 * 2 + row % 2] >> 16 * (column % 2)
-            return i32((placed >> 12) & 8 | (placed >> 6) & 7)
+            nibble = column % 2 * 4 + row % 2 * 2 + column % 32 // 16
+            return i32(word >> 4 * nibble & 7 | word >> 4 * (nibble + 2 & 7) & 8)
         start = row % 2 * CHANNEL_STEP + column // 16 * CHUNK_STEP + row // 2 * 16 + column % 16
         byte = i32(words[fragment + start // 4]) >> 8 * (column % 4)
         return i32((byte & 0x80) >> 8 - self.element.bits | byte & 0x7F)
@@ -222,48 +220,14 @@ def layout_of(blocking: Blocking) -> Layout:
 
 
 @inline
-def _spread(pair: Int) -> Int:
-    """Return a byte's two codes, each as register 0 holds it."""
-    codes = (pair & 0xF) | (pair & 0xF0) << 12
-    return (codes & 0x00080008) << 12 | (codes & 0x00070007) << 6
+def pack_word(pair0: Int, pair1: Int, pair2: Int, pair3: Int) -> Int:
+    """Return the word for four bytes of packed codes: both steps of the first channel, then of the second."""
+    pairs, word = (pair0, pair1, pair2, pair3), i32(0)
+    for i in unrolled(4):
+        word = i32(word | (pairs[i] & 0xF | (pairs[i] & 0xF0) << 12) << 4 * i)
+    return i32(word & MAGNITUDES | rotated_right(word, 24) & ~MAGNITUDES)
 
 
 @inline
-def pack_fragment(pair0: Int, pair1: Int, pair2: Int, pair3: Int) -> Int:
-    """Return the word for four bytes of packed 4-bit codes, one to a register."""
-    last = _spread(pair3)
-    scattered = (last & ~_TOP_EXPONENT) >> 2 | (last & _TOP_EXPONENT) << 6
-    return i32(_spread(pair0) | _spread(pair1) >> 6 | _rotated_right(_spread(pair2), 28) | scattered)
-
-
-@inline
-def unpack_fragment(word: Int) -> tuple[Int, Int, Int, Int]:
-    """Return four registers of two placed codes."""
-    last = (word << 2) & (_FIELDS ^ _TOP_EXPONENT) | (word >> 6) & _TOP_EXPONENT
-    return i32(word & _FIELDS), i32((word << 6) & _FIELDS), i32(_rotated_right(word, 4) & _FIELDS), i32(last)
-
-
-@inline
-def unpack_for_float16(word: Int) -> tuple[Int, Int, Int, Int]:
-    """Return the registers with each code's other bits at 11 to 9. A multiply does two shifts at once."""
-    first, second = (word & _FIELDS) * (1 + 8), (word & 0x02070207) * (64 + 512)
-    third, last = (_rotated_right(word, 4) & _FIELDS) * (1 + 8), (word & 0x20302030) * (4 + 32)
-    last = last & (_FLOAT16_FIELDS ^ 0x08000800) | word >> 3 & 0x08000800
-    return (
-        i32(first & _FLOAT16_FIELDS),
-        i32(second & _FLOAT16_FIELDS),
-        i32(third & _FLOAT16_FIELDS),
-        i32(last),
-    )
-
-
-@inline
-def channel_bytes(word: Int) -> tuple[Int, Int]:
-    """Return a word a channel. Bytes 0 and 2 have a code of the block's first step, under the second's."""
-    first = (word >> 6) & 0x00770077 | _rotated_right(word, 12) & 0x00880088
-    return i32(first), i32(word & 0x00370037 | (word >> 6) & 0x00880088 | (word >> 8) & 0x00400040)
-
-
-@inline
-def _rotated_right(word: Int, distance: int) -> Int:
+def rotated_right(word: Int, distance: int) -> Int:
     return i32((word & 0xFFFFFFFF) >> distance | word << 32 - distance)

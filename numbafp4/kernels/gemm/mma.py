@@ -51,11 +51,11 @@ class Wgmma:
 
     types: mma.Multiply
     widths: range
-    overwrites: bool  # each k_tile's sums start from zero
+    may_restart: bool  # a k_tile's sums from zero
 
     @device
-    def start(self, acc: Any, operands: tuple, descriptor: Int, width: Int) -> None:
-        wgmma.multiply(self.widths, self.types, self.overwrites)(acc, operands, descriptor, width)
+    def start(self, acc: Any, operands: tuple, descriptor: Int, width: Int, restarts: Int = 1) -> None:
+        wgmma.multiply(self.widths, self.types, self.may_restart)(acc, operands, descriptor, width, restarts)
 
     @device
     def pin(self, acc: Any) -> None:

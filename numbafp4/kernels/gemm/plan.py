@@ -56,7 +56,7 @@ def plan_for(queue: Queue, product: Product, own_epilogue: type | None = None) -
         groups = convert.contiguous(queue, groups, INT32)
     decoder = decoder_for(layout.codes, x.types)
     promotion = None if decoder.uses_bases else _promotion_for(product)
-    epilogue, out = _epilogue_for(queue, product, layout.spans == 1, own_epilogue)
+    epilogue, out = _epilogue_for(queue, product, layout.spans == 1 or decoder.uses_bases, own_epilogue)
     parts = Parts(
         decoder, epilogue, promotion, x.factors is not None and x.factors.shape[1] == 1, x.order is not None
     )

@@ -27,7 +27,6 @@ class Problem(NamedTuple):
     k_tiles: int32
     group_m: int32  # m_blocks that tiles go down before they move along N
     splits: int32 = 1  # ranges of K that are summed apart, and then added in order
-    prefetch: int32 = 17
 
 
 class Fp32Scales(NamedTuple):

@@ -23,7 +23,7 @@ from numbafp4.kernels.gemm.layout import (
     Codes,
     Layout,
     layout_of,
-    pack_fragment,
+    pack_word,
 )
 from numbafp4.kernels.gemm.packed_rows import PackedRows, rows_of, scale_at
 from numbafp4.kernels.grid import THREADS, blocks_for
@@ -82,8 +82,8 @@ class Repack:
         if self.codes.element.bits == 4:
             rows = _rows_of_lane(params.n, expert, first + index // 16 * 2)
             column = start + index % 2 * 32 + index // 2 % 2 * 8 + index // 4 % 4 * 2
-            pairs = tuple(self.register(params, rows[i % 2], column + i // 2 * 16) for i in unrolled(4))
-            return pack_fragment(*pairs)
+            pairs = tuple(self.register(params, rows[i // 2], column + i % 2 * 16) for i in unrolled(4))
+            return pack_word(*pairs)
         rows = _rows_of_lane(params.n, expert, first + index % 32 // 4 * 2)
         return self.register(params, rows[index // 128], start + index // 32 % 4 * 16 + index % 4 * 4)
 
@@ -94,7 +94,7 @@ class Repack:
             column = start + (index * 2 + byte // 2) * self.codes.block
             scale = scale_at(params.source, rows[byte % 2], column, self.ordinary_scale)
             stored = self.codes.store_scale(scale)
-            if self.codes.scale == E8M0 and stored < self.codes.placement:
+            if self.codes.scale == E8M0 and scale + self.codes.placement >= 0xFF:
                 params.header[0] = 1
             word = i32(word | stored << 8 * byte)
         return word

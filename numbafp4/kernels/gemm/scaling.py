@@ -53,6 +53,12 @@ def token_scale(params: Params, span: Int, row: Int) -> Float:
 
 
 @inline
+def token_place(row: Int) -> Int:
+    """Return where a stage holds the scale of one of 32 rows. Of each eight, the even ones go first."""
+    return row & 0b11000 | (row & 1) << 2 | (row & 6) >> 1
+
+
+@inline
 def promote(promoted_acc: Any, at: int, sums: tuple, channels: tuple, tokens: tuple) -> None:
     """Add the sums for eight tokens, under the scales of the thread's two channels and two tokens."""
     for i in unrolled(4):
@@ -89,7 +95,7 @@ class ChannelScaleLoader:
 class TokenScaleLoader:
     """Feeds a k_tile's scales for the tile's tokens, from the three warps beside the producer's.
 
-    A tile starts at any row, so they come a word at a time. Of each eight, the even ones go first.
+    A tile starts at any row, so they come a word at a time.
     """
 
     region: Region
@@ -109,7 +115,7 @@ class TokenScaleLoader:
             for run in unrolled(runs):
                 own[i * runs + run] = token_scale(params, span, work.row + lane + 32 * run)
         self.pipeline.acquire(slot)
-        place = lane & 0b11000 | (lane & 1) << 2 | (lane & 6) >> 1
+        place = token_place(lane)
         for i in unrolled(tile.k_tiles):
             target = i32(self.region.address(slot, i) + 4 * place)
             for run in unrolled(runs):

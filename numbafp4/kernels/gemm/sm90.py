@@ -54,15 +54,13 @@ def sm90_gemm(spec: "Sm90Gemm", params: Params) -> None:
         warp = from_lane(thread >> 5 & 3, 0) if producer.helpers else 0
         if producer.helpers or from_lane(thread >> 5 & 3, 0) == 0:
             slot = producer.run(params, warp, i32(thread & 31))
-            tma.admit_next_kernel()
             if warp == 0:
                 producer.announce_end(slot)
     else:
         if tile.moves_registers(spec.parts):
             tma.set_registers(tile.even_registers, tile.consumer_registers(spec.parts))()
         tma.wait_for_earlier_kernels()
-        if params.problem.prefetch > 0:
-            tma.admit_next_kernel()
+        tma.admit_next_kernel()
         split = udiv(warpgroup, tile.n_blocks) if tile.split_k > 1 else i32(0)
         spec.consume(params, Role(i32(warpgroup - split * tile.n_blocks), split, i32(thread & 127)))
 
@@ -101,8 +99,6 @@ class Sm90Gemm:
                 target = epilogue.aim(params, work, role.n_block, role.thread)
             if has_sums:
                 self.writer.write(params, work, target, role.thread, acc, 0)
-            if self.cluster_split_k and problem.splits > 1:  # the sums have overwritten the ring
-                break
             sync_warp()  # proves convergence after guarded stores, which keeps the slot in uniform registers
 
     @device
@@ -160,27 +156,20 @@ class Sm90Gemm:
 
     @property
     def mainloop(self) -> Mainloop:
-        tile, producer, types, promotes = (
+        tile, producer, (decoder, promotion) = (
             self.tile,
             self.producer,
-            self.parts.decoder.types,
-            bool(self.parts.promotion),
+            (self.parts.decoder, self.parts.promotion),
         )
-        parts = (
-            self.pipeline,
-            *producer.regions[:2],
-            producer.weights,
-            Wgmma(types, tile.widths, promotes),
-            self.acc,
-        )
-        if self.parts.decoder.uses_bases:
+        mma = Wgmma(decoder.types, tile.widths, bool(promotion) or decoder.uses_bases)
+        parts = (self.pipeline, *producer.regions[:2], producer.weights, mma, self.acc)
+        if decoder.uses_bases:
             return W4A8Mainloop(
                 *parts, None, producer.channel_scales, Stash(self.acc.count, tile.scratch_start)
             )
-        kind = PrefetchingMainloop if types != BF16 and tile.k_tiles == 1 else Mainloop
-        return kind(
-            *parts, Promoter(tile.m, producer.channel_scales, producer.token_scales) if promotes else None
-        )
+        looks_ahead = tile.decodes_ahead or (decoder.types != BF16 and tile.k_tiles == 1)
+        promoter = Promoter(tile.m, producer.channel_scales, producer.token_scales) if promotion else None
+        return (PrefetchingMainloop if looks_ahead else Mainloop)(*parts, promoter)
 
     @property
     def special_mainloop(self) -> Mainloop | None:
@@ -198,10 +187,7 @@ class Sm90Gemm:
 
     @property
     def cluster_split_k(self) -> ClusterSplitK | None:
-        tile = self.tile
-        return (
-            ClusterSplitK(self.acc, 4 * tile.n_blocks, tile.barriers_start) if tile.most_splits > 1 else None
-        )
+        return ClusterSplitK(self.acc, self.tile) if self.tile.most_splits > 1 else None
 
     @property
     def writer(self) -> TileWriter:

@@ -14,19 +14,19 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numba import int32
 
-from numbafp4.arithmetic.primitives import Int, i32, minimum
+from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, minimum
 from numbafp4.device.ptx import asynchronous as tma
 from numbafp4.device.ptx import wgmma
-from numbafp4.device.ptx.memory import shared_base, store_words
+from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.mma import Multiply
-from numbafp4.device.ptx.warp import float_from_lane, from_lane, sync_warp
+from numbafp4.device.ptx.warp import from_lane, sync_warp
 from numbafp4.device.specialise import device, inline, registers, unrolled
 from numbafp4.kernels.gemm.epilogues import FloatEpilogue, Target, bias_at
 from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES, WARP_N
 from numbafp4.kernels.gemm.loaders import swizzled
 from numbafp4.kernels.gemm.pipeline import Slot, first_slot
 from numbafp4.kernels.gemm.problem import Params, Role, Work
-from numbafp4.kernels.gemm.scaling import ONES, channel_scales, token_scale
+from numbafp4.kernels.gemm.scaling import ONES, token_place
 from numbafp4.kernels.gemm.sm90 import Sm90Gemm
 from numbafp4.runtime.kernel import Address, TensorMap
 
@@ -56,6 +56,11 @@ def _first_row(role: Role, slice: int) -> Int:
 
 
 @inline
+def _float_at(address: Int) -> Float:
+    return float_of(load_words("shared", 1)(address)[0])
+
+
+@inline
 def _pair(totals: Any, slice: int, fragment: int, token: int, pair: int) -> tuple:
     at = slice * _SLICE_SUMS + 8 * fragment + 2 * token + pair
     return totals[at], totals[at + 4]
@@ -75,14 +80,12 @@ class BlockScaledGemm(Sm90Gemm):
                 slot = self.skip_tile(work, role, slot)
                 continue
             self.start_from_bias(params, work, role, totals)
-            slot = self.sum_k_tiles(params, work, role, slot, totals)
+            slot = self.sum_k_tiles(work, role, slot, totals)
             has_sums = True
             if self.cluster_split_k and problem.splits > 1:
                 has_sums = self.cluster_split_k.reduce(totals, role, problem.splits)
             if has_sums:
                 self.write(params, work, role, totals)
-            if self.cluster_split_k and problem.splits > 1:
-                break
             sync_warp()
         tma.wait_for_stores()
 
@@ -98,27 +101,23 @@ class BlockScaledGemm(Sm90Gemm):
                     totals[row // 2 * _SLICE_SUMS + i // 4 * 8 + i % 2 * 4 + row % 2 * 2 + i % 4 // 2] = bias
 
     @device
-    def scales(self, params: Params, work: Work, role: Role, k_tile: Int) -> tuple:
-        """Return an n_block's scale and a token's. The warp's lanes share out those that it needs."""
-        lane = role.thread & 31
-        row = work.row + _first_row(role, lane >> 4) + (role.thread >> 5) * 16 + (lane & 15)
-        channel = (work.n_block + minimum(lane & 1, work.n_blocks - 1)) * ATOM_N
-        return channel_scales(params.scales, work.expert, k_tile, channel)[0], token_scale(
-            params, k_tile, row
-        )
+    def scales(self, slot: Slot, role: Role, slice: int) -> tuple:
+        """Return the products of each n_block's scale with each of the thread's two tokens'."""
+        channels, tokens = self.producer.regions[2:]
+        row = _first_row(role, slice) + (role.thread >> 5) * 16 + token_place(role.thread >> 2 & 7)
+        by_channel = tuple(_float_at(channels.address(slot, 0) + 4 * ATOM_N * i) for i in unrolled(2))
+        by_token = tuple(_float_at(tokens.address(slot, 0) + i32(4 * row) + 32 * i) for i in unrolled(2))
+        return tuple(by_channel[i // 2] * by_token[i % 2] for i in unrolled(4))
 
     @device
-    def sum_k_tiles(self, params: Params, work: Work, role: Role, slot: Slot, totals: Any) -> Slot:
+    def sum_k_tiles(self, work: Work, role: Role, slot: Slot, totals: Any) -> Slot:
         x, w = self.producer.regions[:2]
         run_bytes = self.tile.n_blocks * self.producer.weights.n_block_bytes
         acc, k_tile = registers(_SLICE_SUMS, np.float32), work.k_start
         for i in unrolled(_SLICE_SUMS):
             acc[i] = 0
         wgmma.pin(_SLICE_SUMS, False)(acc)
-        following = self.scales(params, work, role, k_tile)
         while k_tile < work.k_end:
-            k_tile = i32(k_tile + 1)  # loads from L2 start a k_tile ahead of their use
-            scales, following = following, self.scales(params, work, role, minimum(k_tile, work.k_end - 1))
             self.pipeline.wait(slot)
             weights = tuple(
                 wgmma.describe_core_matrices(w.address(slot, 0) + i * run_bytes) for i in unrolled(2)
@@ -127,16 +126,13 @@ class BlockScaledGemm(Sm90Gemm):
                 if _first_row(role, slice) < work.rows:
                     tokens = wgmma.describe_rows(x.address(slot, 0) + _first_row(role, slice) * K_TILE_BYTES)
                     wgmma.multiply_from_shared(_CHANNELS, self.types)(acc, tokens, weights)
-                    own = 16 * slice + (role.thread >> 2 & 7)
-                    by_channel = tuple(float_from_lane(scales[0], i) for i in unrolled(2))
-                    by_token = tuple(float_from_lane(scales[1], own + 8 * i) for i in unrolled(2))
+                    scales = self.scales(slot, role, slice)
                     wgmma.wait()
                     wgmma.pin(_SLICE_SUMS, False)(acc)
                     for i in unrolled(_SLICE_SUMS):
-                        scale = by_channel[i // 32] * by_token[i // 2 % 2]
-                        totals[slice * _SLICE_SUMS + i] += acc[i] * scale
+                        totals[slice * _SLICE_SUMS + i] += acc[i] * scales[i // 32 * 2 + i // 2 % 2]
             self.pipeline.release(slot, role.thread)
-            slot = self.pipeline.advance(slot)
+            k_tile, slot = i32(k_tile + 1), self.pipeline.advance(slot)
         return slot
 
     @device

@@ -17,7 +17,6 @@ from numbafp4.runtime.kernel import Kernel, TensorMap
 from numbafp4.runtime.queue import Queue
 
 DESCRIPTION = "the Hopper kernel (TMA and wgmma)"
-PREFETCH = 17
 
 
 def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int = 1) -> None:
@@ -44,7 +43,7 @@ def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int
     queue.launch(
         kernel,
         blocks,
-        params._replace(x=x, problem=problem._replace(splits=splits, prefetch=PREFETCH)),
+        params._replace(x=x, problem=problem._replace(splits=splits)),
         cluster,
     )
 

@@ -107,7 +107,10 @@ class Mainloop:
 
 @dataclass(frozen=True)
 class PrefetchingMainloop(Mainloop):
-    """Loads the next weights while sums are promoted. It suits stages of one k_tile with no decoding."""
+    """Loads the next weights while sums are promoted. It suits stages of one k_tile.
+
+    If the tile `decodes_ahead` they are decoded under the multiplies, which two warpgroups need to keep up.
+    """
 
     @device
     def run(self, work: Work, role: Role, slot: Slot, totals: Any) -> Slot:
@@ -121,12 +124,13 @@ class PrefetchingMainloop(Mainloop):
             self.mma.start(acc, operands, self.descriptor(slot, 0, role), width)
             if remaining > 1:
                 pipeline.wait(following)
+            ahead = Slot(select(remaining > 1, following.stage, slot.stage), slot.phase)
+            decoded = self.operands(ahead, 0, role) if pipeline.tile.decodes_ahead else ()
             wgmma.wait()
             self.mma.pin(acc)
             if promoter:
                 channel_scales = promoter.read(slot, 0, role, token_scales)
-            ahead = Slot(select(remaining > 1, following.stage, slot.stage), slot.phase)
-            operands = self.operands(ahead, 0, role)
+            operands = wgmma.copied(decoded) if pipeline.tile.decodes_ahead else self.operands(ahead, 0, role)
             if promoter:
                 promoter.add(totals, acc, channel_scales, token_scales)
             pipeline.release(slot, role.thread)

@@ -20,6 +20,9 @@ from numbafp4.kernels.gemm.scheduler import GroupedScheduler
 from numbafp4.kernels.gemm.sm90_tiles import LEAST_PRODUCER_REGISTERS, Sm90Tile
 from numbafp4.kernels.grid import udiv
 
+# More than this delays the first copies.
+_PREFETCHED_ATOMS = 16
+
 
 @dataclass(frozen=True)
 class Producer:
@@ -45,7 +48,7 @@ class Producer:
             while True:
                 work = self.own_share(problem, self.scheduler.work(problem, survey, tail, index))
                 if self.starts_early and is_early:
-                    if warp == 0 and work.rows > 0 and work.n_blocks and tma.elected():
+                    if warp == 0 and work.rows > 0 and work.is_read_once and work.n_blocks and tma.elected():
                         self.prefetch(params, work)
                     tma.wait_for_earlier_kernels()
                     is_early = False
@@ -70,9 +73,7 @@ class Producer:
     def prefetch(self, params: Params, work: Work) -> None:
         k_atoms = self.parts.decoder.k_atoms
         atoms = minimum(work.k_end * k_atoms, params.problem.k_atoms) - work.k_start * k_atoms
-        self.weights.prefetch(
-            self.weights.source(params, work), minimum(atoms, abs(params.problem.prefetch) - 1)
-        )
+        self.weights.prefetch(self.weights.source(params, work), minimum(atoms, _PREFETCHED_ATOMS))
 
     @device
     def load_tile(self, params: Params, work: Work, slot: Slot, warp: Int, lane: Int) -> Slot:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.device.ptx.mma import BF16
-from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES
+from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES, WARP_N
 from numbafp4.kernels.gemm.problem import WARPGROUP
 
 LEAST_PRODUCER_REGISTERS = 40
@@ -30,7 +30,8 @@ class Sm90Tile:
     cluster: int = 1  # a pair has the same rows, and each block copies half of them for both
     most_splits: int = 1  # a cluster of up to this many blocks may share out the tile's K
     is_serial: bool = False  # it gives the sums of such a cluster by itself; a stage is one k_tile
-    resident_blocks: int = 1
+    resident_blocks: int = 1  # with 2, the next kernel's blocks can wait beside this one's
+    decodes_ahead: bool = False  # under its own multiplies; a stage is one k_tile
     # `fitted` sets a k_tile's bytes of these. The stages were chosen for MXFP4's weights.
     n_block_bytes: int = 2176
     channel_scale_bytes: int = 0
@@ -91,18 +92,26 @@ class Sm90Tile:
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_start + 32 * self.n_blocks * (self.most_splits > 1)
+        """It takes at least its share. If more blocks fitted, those that start early would crowd together."""
+        needed = self.barriers_start + 32 * self.n_blocks * (self.most_splits > 1)
+        return max(needed, _SHARED_BYTES // (self.resident_blocks + 1))
+
+    @property
+    def warps_in_a_stage(self) -> int:
+        """A stage has room for the sums of this many."""
+        return self.operand_bytes // (WARP_N * self.m * 4)
 
     def can_split(self, splits: int) -> bool:
         """Say whether the ring has room for the sums of a cluster of this size."""
         warps = ceil_div(4 * self.n_blocks, splits) * splits
-        return splits == 1 or (splits <= self.most_splits and warps * 64 * self.m <= self.ring_bytes)
+        return splits == 1 or (splits <= self.most_splits and warps <= self.stages * self.warps_in_a_stage)
 
     def registers_needed(self, parts: Any) -> int:
         if parts.is_token_major:
             return self.m // 2 + 64 + _WORKING_REGISTERS
         sums = self.m // 2 * (1 + bool(parts.promotion) + self.is_serial)
-        return sums + _WORKING_REGISTERS + 16 * (parts.decoder.types == BF16 or parts.decoder.uses_bases)
+        decodes = parts.decoder.types == BF16 or parts.decoder.uses_bases
+        return sums + _WORKING_REGISTERS + 16 * (decodes + self.decodes_ahead)
 
     def moves_registers(self, parts: Any) -> bool:
         """Say whether the sums outgrow an even share of the register file."""
@@ -152,7 +161,7 @@ def fitted(tile: Sm90Tile, parts: Any) -> Sm90Tile | None:
             "scratch_bytes": 2 * tile.n_blocks * ATOM_N * tile.m,
             "least_n_blocks": tile.n_blocks * tile.cluster,
         }
-    elif promotion:
+    if promotion:
         channels, tokens = tile.n_blocks * ATOM_N * promotion.by_channel, tile.m * promotion.by_token
         sizes |= {"channel_scale_bytes": 4 * channels, "token_scale_bytes": 4 * tokens}
     elif parts.decoder.uses_bases:

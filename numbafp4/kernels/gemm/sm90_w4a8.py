@@ -8,30 +8,29 @@ import numpy as np
 from numbafp4.arithmetic.primitives import Int, bits_of, i32, minimum
 from numbafp4.device.ptx import mma, wgmma
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
-from numbafp4.device.ptx.packed import unpack_bf16x2
-from numbafp4.device.ptx.warp import from_lane, thread_index, warp_maximum
-from numbafp4.device.ptx.words import permute_bytes
+from numbafp4.device.ptx.packed import add_bf16x2, pack_bf16x2, unpack_bf16x2
+from numbafp4.device.ptx.warp import thread_index, warp_maximum
 from numbafp4.device.specialise import device, unrolled
 from numbafp4.formats import E4M3
 from numbafp4.kernels.gemm.decoders import BytesToBf16, NibblesToBf16
-from numbafp4.kernels.gemm.e5m2_decoder import scale_offsets
 from numbafp4.kernels.gemm.layout import Codes
 from numbafp4.kernels.gemm.loaders import swizzled
 from numbafp4.kernels.gemm.pipeline import Slot
 from numbafp4.kernels.gemm.problem import Role, Work
 from numbafp4.kernels.gemm.sm90_mainloop import Mainloop
-from numbafp4.kernels.grid import udiv
 
-_ZEROS = (np.int32(0),) * 4
+# The k_tiles between promotions. Each rounds the totals, so their number is limited too.
+INTERVAL, LONGEST_K = 8, 1 << 15
+
 _X_DECODER = BytesToBf16(Codes(E4M3, None, 0), has_special_values=True)
 
 
 @dataclass(frozen=True)
 class Stash:
-    """Holds the top 16 bits of each of a thread's totals in shared memory, since no registers are left.
+    """Holds a thread's totals as bfloat16 in shared memory, since no registers are left for them.
 
-    FP8 multiplies cut each product to about 14 bits of the sum that it joins. With only the remainder left in
-    the accumulator, that sum stays small, and moving the top bits out rounds nothing.
+    FP8 multiplies cut each product to about 14 bits of the sum that it joins. That loses a fifth of a long
+    sum of one sign, so it is moved here before it grows. Rounding to nearest has no such bias.
     """
 
     count: int
@@ -43,30 +42,27 @@ class Stash:
         return i32(shared_base() + self.offset + own) + 512 * group
 
     @device
-    def clear(self) -> None:
+    def promote(self, acc: Any, is_first: bool) -> None:
         for group in unrolled(self.count // 8):
-            store_words("shared", 4)(self.address(group), _ZEROS)
+            words = tuple(
+                pack_bf16x2(acc[8 * group + 2 * i], acc[8 * group + 2 * i + 1]) for i in unrolled(4)
+            )
+            if not is_first:
+                held = load_words("shared", 4)(self.address(group))
+                words = tuple(add_bf16x2(words[i], held[i]) for i in unrolled(4))
+            store_words("shared", 4)(self.address(group), words)
 
     @device
-    def restore(self, acc: Any, group: int) -> None:
-        words = load_words("shared", 4)(self.address(group))
-        for i in unrolled(8):
-            acc[8 * group + i] += unpack_bf16x2(words[i // 2])[i % 2]
-
-    @device
-    def promote(self, acc: Any) -> None:
+    def restore(self, acc: Any) -> None:
         for group in unrolled(self.count // 8):
-            self.restore(acc, group)
-            bits = tuple(bits_of(acc[8 * group + i]) for i in unrolled(8))
-            tops = tuple(permute_bytes(bits[2 * i], bits[2 * i + 1], 0x7632) for i in unrolled(4))
-            store_words("shared", 4)(self.address(group), tops)
+            words = load_words("shared", 4)(self.address(group))
             for i in unrolled(8):
-                acc[8 * group + i] -= unpack_bf16x2(tops[i // 2])[i % 2]
+                acc[8 * group + i] += unpack_bf16x2(words[i // 2])[i % 2]
 
 
 @dataclass(frozen=True)
 class W4A8Mainloop(Mainloop):
-    """Decodes weights over their channel's base, and multiplies by that at the end."""
+    """Decodes weights over their channel's base, by which the epilogue multiplies."""
 
     bases: Any
     stash: Stash
@@ -79,16 +75,14 @@ class W4A8Mainloop(Mainloop):
     def run(self, work: Work, role: Role, slot: Slot, acc: Any) -> Slot:
         tile, decoder = self.pipeline.tile, self.weights.decoder
         width, remaining = self.start(work, acc, acc)
-        if self.has_wide_channels(slot, role):
-            return self.run_exactly(work, role, slot, acc)
         bases = self.bases.read(slot, 0, role)
-        offsets, interval = scale_offsets(bases[0], bases[1]), decoder.promotion_interval * tile.split_k
-        # Neighbours promote at different times, so that they keep the tensor cores busy for each other.
-        neighbour = from_lane(work.n_block + role.n_block, 0)
-        due = i32(remaining - interval + 2 * tile.split_k * (1 - neighbour + 3 * udiv(neighbour, 3)))
-        has_stash = due > 2
-        if has_stash:
-            self.stash.clear()
+        if self.has_wide_channels(slot, role):
+            return self.run_exactly(work, role, slot, bases, acc)
+        offsets, interval = (
+            (decoder.offset_for(bases[0]), decoder.offset_for(bases[1])),
+            INTERVAL * tile.split_k,
+        )
+        due, promotions, restarts = i32(remaining - interval), i32(0), i32(0)
         while True:
             self.pipeline.wait(slot)
             for turn in unrolled(tile.k_tiles // tile.split_k):
@@ -96,22 +90,22 @@ class W4A8Mainloop(Mainloop):
                 if (tile.split_k == 1 and turn == 0) or k_tile < remaining:
                     fragment, lane, atom_step = self.fragment(slot, k_tile, role)
                     operands = decoder.relative_operands(fragment, lane, atom_step, offsets)
-                    self.mma.start(acc, operands, self.descriptor(slot, turn, role), width)
+                    self.mma.start(acc, operands, self.descriptor(slot, turn, role), width, restarts)
                     wgmma.wait()
                     self.mma.pin(acc)
+                    restarts = i32(0)
             self.pipeline.release(slot, role.thread)
             slot, remaining = self.pipeline.advance(slot), i32(remaining - tile.k_tiles)
             if remaining <= 0:
                 break
-            if remaining > 2 and remaining <= due:
-                self.stash.promote(acc)
-                self.mma.pin(acc)
-                due = i32(due - interval)
-        if has_stash:
-            for group in unrolled(self.acc.count // 8):
-                self.stash.restore(acc, group)
-        for i in unrolled(self.acc.count):
-            acc[i] *= bases[i // 2 % 2]
+            if remaining <= due and remaining > tile.split_k:
+                if promotions:
+                    self.stash.promote(acc, False)
+                else:
+                    self.stash.promote(acc, True)
+                due, promotions, restarts = i32(due - interval), i32(1), i32(1)
+        if promotions:
+            self.stash.restore(acc)
         return slot
 
     @device
@@ -121,7 +115,7 @@ class W4A8Mainloop(Mainloop):
         return warp_maximum(i32(bits_of(first) | bits_of(second) < 0))
 
     @device
-    def run_exactly(self, work: Work, role: Role, slot: Slot, acc: Any) -> Slot:
+    def run_exactly(self, work: Work, role: Role, slot: Slot, bases: tuple, acc: Any) -> Slot:
         """Widen both operands to bfloat16 in registers. It is several times slower, and rarely needed."""
         tile, remaining = self.pipeline.tile, i32(work.k_end - work.k_start)
         while remaining > 0:
@@ -136,6 +130,9 @@ class W4A8Mainloop(Mainloop):
                     step = i32(step + 1)
             self.pipeline.release(slot, role.thread)
             slot, remaining = self.pipeline.advance(slot), i32(remaining - tile.k_tiles)
+        inverses = np.float32(1) / bases[0], np.float32(1) / bases[1]
+        for i in unrolled(self.acc.count):
+            acc[i] *= inverses[i // 2 % 2]
         return slot
 
     @device

@@ -11,6 +11,7 @@ from numbafp4.device.ptx.warp import from_lane, sync_threads
 from numbafp4.device.specialise import device, unrolled
 from numbafp4.kernels.gemm.mma import Accumulators
 from numbafp4.kernels.gemm.problem import WARPGROUP, Role
+from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile
 from numbafp4.kernels.grid import udiv
 
 # Four sums of each thread.
@@ -47,18 +48,28 @@ class SplitK:
 class ClusterSplitK:
     """Adds the sums of a cluster's blocks, which have the same tile and a range of K each.
 
-    The blocks own the tile's `warps` in turn. Every block sends a warp's sums to their owner, into the ring
+    The blocks own the tile's warps in turn. Every block sends a warp's sums to their owner, into the ring
     that it has finished with, so no global memory or lock is needed. A cluster can do only one such tile.
     """
 
     acc: Accumulators
-    warps: int
-    barriers: int  # where each warp's mbarrier lies
+    tile: Sm90Tile
+
+    @device
+    def barrier(self, warp: Int) -> Int:
+        return i32(shared_base() + self.tile.barriers_start + 8 * warp)
+
+    @device
+    def place(self, index: Int, lane: Int) -> Int:
+        """Return room for a warp's sums. It lies between the stages' mbarriers, which are still live."""
+        tile, stage = self.tile, udiv(index, self.tile.warps_in_a_stage)
+        within = (index - stage * tile.warps_in_a_stage) * (self.acc.count // 4 * _WARP_GROUP_BYTES)
+        return i32(shared_base() + stage * tile.stage_bytes + within + 16 * lane)
 
     @device
     def initialise(self, thread: Int) -> None:
-        if thread < self.warps:
-            tma.barrier_init(shared_base() + self.barriers + 8 * thread, 1)
+        if thread < 4 * self.tile.n_blocks:
+            tma.barrier_init(self.barrier(thread), 1)
 
     @device
     def reduce(self, acc: Any, role: Role, splits: Int) -> bool:
@@ -66,10 +77,9 @@ class ClusterSplitK:
         warp_bytes = self.acc.count // 4 * _WARP_GROUP_BYTES
         warp, lane = from_lane(i32(4 * role.n_block + (role.thread >> 5)), 0), role.thread & 31
         first = i32(udiv(warp, splits) * splits)
-        owner, barrier = i32(warp - first), i32(shared_base() + self.barriers + 8 * warp)
-        start = i32(shared_base() + first * warp_bytes + 16 * lane)
+        owner, barrier = i32(warp - first), self.barrier(warp)
         sync_cluster()
-        target, signal = in_block(start + cluster_rank() * warp_bytes, owner), in_block(barrier, owner)
+        target, signal = in_block(self.place(first + cluster_rank(), lane), owner), in_block(barrier, owner)
         for group in unrolled(self.acc.count // 4):
             send_words(target + group * _WARP_GROUP_BYTES, self.acc.words(acc, group), signal)
         if owner != cluster_rank():
@@ -79,5 +89,5 @@ class ClusterSplitK:
         tma.barrier_wait(barrier, 0)
         self.acc.clear(acc)
         for split in range(splits):
-            self.acc.add_from_shared(acc, i32(start + split * warp_bytes), _WARP_GROUP_BYTES)
+            self.acc.add_from_shared(acc, self.place(first + split, lane), _WARP_GROUP_BYTES)
         return True

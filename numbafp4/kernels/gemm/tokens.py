@@ -13,6 +13,7 @@ from numbafp4.kernels.gemm.fp32_scales import fill_fp32_scales
 from numbafp4.kernels.gemm.layout import FP32_SCALE_SPAN, WHOLE, Codes, Layout, span_of
 from numbafp4.kernels.gemm.product import Tokens
 from numbafp4.kernels.gemm.scaled_rows import scaled_rows
+from numbafp4.kernels.gemm.sm90_w4a8 import LONGEST_K
 from numbafp4.kernels.quant import casts, convert
 from numbafp4.kernels.quant.generic import hadamard
 from numbafp4.operands import Packed, fp8_tokens
@@ -43,7 +44,11 @@ def multiply_for(x: Blocking, codes: Codes, architecture: str) -> Multiply:
 
 
 def suits_w4a8(x: Blocking, codes: Codes) -> bool:
-    return codes.has_bases and (x.format.element, x.format.scale, x.blocks_across) == (E4M3, None, 1)
+    return (
+        codes.has_bases
+        and x.columns <= LONGEST_K
+        and (x.format.element, x.format.scale, x.blocks_across) == (E4M3, None, 1)
+    )
 
 
 def rotated(queue: Queue, x: DeviceArray) -> DeviceArray:
