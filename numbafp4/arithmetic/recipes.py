@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.elements import decoder, encoder
+from numbafp4.arithmetic.elements import decoder, encoder, magnitude_rounder
 from numbafp4.arithmetic.floats import INFINITY, LARGEST, MAGNITUDE, MANTISSA, NAN, SIGN, magnitude_bits
 from numbafp4.arithmetic.primitives import (
     Bool,
@@ -39,15 +39,17 @@ Choice = tuple[Int, Float]
 _ONE, _ONE_AND_A_HALF = np.float32(1), np.float32(1.5)
 # Twice what the roundings in two estimates can add up to, by their size and by the block's.
 _ERROR_MARGIN, _VALUE_MARGIN = np.float32(2.0**-15), np.float32(2.0**-17)
-_decode_e4m3, _nearest_e4m3, _truncated_e4m3 = decoder(E4M3), encoder(E4M3), encoder(E4M3, "toward_zero")
+_decode_e4m3, _truncated_e4m3 = decoder(E4M3), encoder(E4M3, "toward_zero")
+_round_to_e4m3, _LARGEST_E4M3 = magnitude_rounder(E4M3, "nearest"), int(bits_of(E4M3.max))
 
 
 class Matrix(NamedTuple):
-    """The blocks of a matrix share these. Rules use `working`, which is the global scale or its inverse."""
+    """The blocks of a matrix share these. Values go `up` to the range of the scales, and back `down`."""
 
     amax: Float
-    working: Float
-    global_scale: Float
+    up: Float
+    down: Float
+    global_scale: Float  # `down`, or NaN
 
 
 @inline
@@ -83,8 +85,14 @@ def _is_moderate(x: Float) -> Bool:
 
 
 @inline
-def _with_factor(scale: Int, up: Float) -> Choice:
-    return scale, _at_most_largest(divide(_ONE, multiply(_decode_e4m3(scale), divide(_ONE, up))))
+def _nearest_scale(x: Float) -> Int:
+    """Encode a magnitude as E4M3, saturating."""
+    return i32(_round_to_e4m3(minimum(magnitude_bits(x), _LARGEST_E4M3), 0) & 0x7F)
+
+
+@inline
+def _with_factor(scale: Int, matrix: Matrix) -> Choice:
+    return scale, _at_most_largest(divide(_ONE, multiply(_decode_e4m3(scale), matrix.down)))
 
 
 @dataclass(frozen=True)
@@ -95,10 +103,10 @@ class Recipe:
     nan_scale: ClassVar[int]
     candidates: ClassVar[int] = 0
     apply: ClassVar[Any] = staticmethod(multiply)
-    rule: ClassVar[Any]  # (amax_bits, working) -> Choice
-    candidate: ClassVar[Any]  # (index, amax_bits, working) -> Choice
+    rule: ClassVar[Any]  # (amax_bits, matrix) -> Choice
+    candidate: ClassVar[Any]  # (index, amax_bits, matrix) -> Choice
     error: ClassVar[Any]  # (x, choice, matrix) -> Float
-    best: ClassVar[Any]  # (amax_bits, working, errors) -> Choice
+    best: ClassVar[Any]  # (amax_bits, matrix, errors) -> Choice
     # (values, amax_bits, matrix) -> cheaper errors, and whether they are sure to give the same `best`
     estimate: ClassVar[Any] = None
 
@@ -108,13 +116,13 @@ class Recipe:
 
     @device
     def matrix(self, amax_bits: Int) -> Matrix:
-        return Matrix(_ONE, _ONE, _ONE)
+        return Matrix(_ONE, _ONE, _ONE, _ONE)
 
     @device
     def choose(self, amax_bits: Int, matrix: Matrix, errors: tuple) -> Choice:
         """Return the block's scale and factor, which are both NaN if it holds NaN or infinity."""
-        working, is_finite = matrix.working, amax_bits < INFINITY
-        choice = self.best(amax_bits, working, errors) if self.candidates else self.rule(amax_bits, working)
+        is_finite = amax_bits < INFINITY
+        choice = self.best(amax_bits, matrix, errors) if self.candidates else self.rule(amax_bits, matrix)
         return i32(select(is_finite, choice[0], self.nan_scale)), select(is_finite, choice[1], float_of(NAN))
 
 
@@ -122,7 +130,7 @@ class Float32Scale(Recipe):
     nan_scale, apply = NAN, staticmethod(_divide_value)
 
     @device
-    def rule(self, amax_bits: Int, working: Float) -> Choice:
+    def rule(self, amax_bits: Int, matrix: Matrix) -> Choice:
         scale = _one_if_zero(divide(float_of(amax_bits), self.top))
         return bits_of(scale), scale
 
@@ -134,7 +142,7 @@ class MxFloor(Recipe):
     carry: Any = 0
 
     @device
-    def rule(self, amax_bits: Int, working: Float) -> Choice:
+    def rule(self, amax_bits: Int, matrix: Matrix) -> Choice:
         # With emax at least 2 a finite block's scale is at most 253, so the factor is a normal float.
         scale = maximum((i32(amax_bits + self.carry) >> 23) - self.format.element.emax, 0)
         return scale, float_of((254 - scale) << 23)
@@ -173,31 +181,31 @@ class NvRecipe(Recipe):
         """A negative or non-finite amax gives a NaN global scale."""
         is_usable = amax_bits == SIGN or 0 <= amax_bits < INFINITY
         amax = float_of(select(is_usable, amax_bits & MAGNITUDE, 0))
-        working, global_scale = self.global_rule(amax)
-        return Matrix(amax, working, select(is_usable, global_scale, float_of(NAN)))
+        up, down = self.global_rule(amax)
+        return Matrix(amax, up, down, select(is_usable, down, float_of(NAN)))
 
     @device
     def global_rule(self, amax: Float) -> tuple[Float, Float]:
         down = divide(amax, self.full_range)
         down = _one_unless_finite(down, divide(_ONE, down))
-        return down, down
+        return divide(_ONE, down), down
 
 
 class ModelOpt(NvRecipe):
     apply = staticmethod(_divide_value)
 
     @device
-    def rule(self, amax_bits: Int, down: Float) -> Choice:
-        exact = _one_if_zero(divide(float_of(amax_bits), multiply(self.top, down)))
-        scale = _nearest_e4m3(_at_least(exact, 2.0**-9), 0)
-        return scale, multiply(_decode_e4m3(scale), down)
+    def rule(self, amax_bits: Int, matrix: Matrix) -> Choice:
+        exact = _one_if_zero(divide(float_of(amax_bits), multiply(self.top, matrix.down)))
+        scale = _nearest_scale(_at_least(exact, 2.0**-9))
+        return scale, multiply(_decode_e4m3(scale), matrix.down)
 
 
 class TorchAo(NvRecipe):
     @device
-    def rule(self, amax_bits: Int, down: Float) -> Choice:
-        scale = _nearest_e4m3(_at_least(divide(divide(float_of(amax_bits), self.top), down), 2.0**-6), 0)
-        return scale, _at_most_largest(divide(divide(_ONE, down), _decode_e4m3(scale)))
+    def rule(self, amax_bits: Int, matrix: Matrix) -> Choice:
+        scale = _nearest_scale(_at_least(divide(divide(float_of(amax_bits), self.top), matrix.down), 2.0**-6))
+        return scale, _at_most_largest(divide(matrix.up, _decode_e4m3(scale)))
 
 
 class TransformerEngine(NvRecipe):
@@ -207,23 +215,23 @@ class TransformerEngine(NvRecipe):
         return up, divide(_ONE, up)
 
     @device
-    def rule(self, amax_bits: Int, up: Float) -> Choice:
-        exact = multiply(float_of(amax_bits), multiply(up, _ONE / self.top))
-        return _with_factor(_nearest_e4m3(exact, 0), up)
+    def rule(self, amax_bits: Int, matrix: Matrix) -> Choice:
+        exact = multiply(float_of(amax_bits), multiply(matrix.up, _ONE / self.top))
+        return _with_factor(_nearest_scale(exact), matrix)
 
 
 class NvRceil(TransformerEngine):
     @device
-    def rule(self, amax_bits: Int, up: Float) -> Choice:
-        exact = multiply(float_of(amax_bits), multiply(up, _ONE / self.top))
+    def rule(self, amax_bits: Int, matrix: Matrix) -> Choice:
+        exact = multiply(float_of(amax_bits), multiply(matrix.up, _ONE / self.top))
         below = _truncated_e4m3(exact, 0)
         above = select(bits_of(_decode_e4m3(below)) < bits_of(exact), below + 1, below)
-        return _with_factor(minimum(above, E4M3.max_code), up)
+        return _with_factor(minimum(above, E4M3.max_code), matrix)
 
 
 class CompressedTensors(NvRecipe):
     apply = staticmethod(_divide_value)
-    one_eighth = int(_nearest_e4m3(np.float32(0.125), 0))
+    one_eighth = int(_nearest_scale(np.float32(0.125)))
 
     @device
     def global_rule(self, amax: Float) -> tuple[Float, Float]:
@@ -232,10 +240,10 @@ class CompressedTensors(NvRecipe):
         return up, divide(_ONE, up)
 
     @device
-    def rule(self, amax_bits: Int, up: Float) -> Choice:
-        scale = _nearest_e4m3(multiply(up, divide(float_of(amax_bits), self.top)), 0)
+    def rule(self, amax_bits: Int, matrix: Matrix) -> Choice:
+        scale = _nearest_scale(multiply(matrix.up, divide(float_of(amax_bits), self.top)))
         scale = i32(select(scale == 0, self.one_eighth, scale))
-        return scale, divide(_decode_e4m3(scale), up)
+        return scale, divide(_decode_e4m3(scale), matrix.up)
 
 
 class FourOverSix(NvRecipe):
@@ -250,9 +258,9 @@ class FourOverSix(NvRecipe):
         return up, divide(_ONE, up)
 
     @device
-    def candidate(self, index: int, amax_bits: Int, up: Float) -> Choice:
-        to_six = multiply(divide(float_of(amax_bits), self.top), up)
-        return _with_factor(_nearest_e4m3(multiply(to_six, _ONE_AND_A_HALF) if index else to_six, 0), up)
+    def candidate(self, index: int, amax_bits: Int, matrix: Matrix) -> Choice:
+        to_six = multiply(divide(float_of(amax_bits), self.top), matrix.up)
+        return _with_factor(_nearest_scale(multiply(to_six, _ONE_AND_A_HALF) if index else to_six), matrix)
 
     @device
     def error(self, x: Float, choice: Choice, matrix: Matrix) -> Float:
@@ -265,31 +273,31 @@ class FourOverSix(NvRecipe):
     @device
     def estimate(self, values: tuple, amax_bits: Int, matrix: Matrix) -> tuple[tuple, Bool]:
         """These differ from the true errors by rounding alone, unless a scale is zero or far from 1."""
-        six, four = self.candidate(0, amax_bits, matrix.working), self.candidate(1, amax_bits, matrix.working)
+        six, four = self.candidate(0, amax_bits, matrix), self.candidate(1, amax_bits, matrix)
         errors, largest = (
             (self.rough_error(values, six, matrix), self.rough_error(values, four, matrix)),
             float_of(amax_bits),
         )
         margin = (errors[0] + errors[1]) * _ERROR_MARGIN + largest * largest * _VALUE_MARGIN
-        is_usual = _is_moderate(largest) & _is_moderate(matrix.amax) & (six[0] != 0)
+        is_usual = _is_moderate(largest) & _is_moderate(matrix.amax) & (largest * six[1] <= np.float32(7))
         return errors, (six[0] == four[0]) | is_usual & (abs(errors[0] - errors[1]) > margin)
 
     @device
     def rough_error(self, values: tuple, choice: Choice, matrix: Matrix) -> Float:
-        total, to_anchor = np.float32(0), np.float32(2.0 ** (23 - self.format.element.mantissa_bits))
+        """Return the error in E2M1 of values that scale to at most 7."""
+        total = np.float32(0)
         for i in unrolled(self.format.block):
             scaled = abs(values[i]) * choice[1]
-            clamped = float_of(minimum(bits_of(scaled), bits_of(self.top)))
-            binade = float_of(maximum(bits_of(clamped) & INFINITY, 128 - self.format.element.bias << 23))
-            # Adding a float whose last place is one step rounds to such steps.
-            difference = binade * to_anchor + clamped - binade * to_anchor - scaled
+            # Meeting a float whose last place is one step rounds to such steps.
+            anchor = float_of(maximum(bits_of(scaled), bits_of(_ONE_AND_A_HALF))) * np.float32(2**22)
+            difference = scaled - anchor + anchor - scaled
             total += difference * difference
-        unit = _decode_e4m3(choice[0]) * matrix.global_scale
+        unit = _decode_e4m3(choice[0]) * matrix.down
         return total * unit * unit
 
     @device
-    def best(self, amax_bits: Int, up: Float, errors: tuple) -> Choice:
-        six, four = self.candidate(0, amax_bits, up), self.candidate(1, amax_bits, up)
+    def best(self, amax_bits: Int, matrix: Matrix, errors: tuple) -> Choice:
+        six, four = self.candidate(0, amax_bits, matrix), self.candidate(1, amax_bits, matrix)
         takes_four = bits_of(errors[1]) < bits_of(errors[0])
         return i32(select(takes_four, four[0], six[0])), select(takes_four, four[1], six[1])
 

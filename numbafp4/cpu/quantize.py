@@ -73,7 +73,7 @@ def _add_errors(spec: tuple, values: Any, place: Any, maxima: Any, amax: Any, er
         for block in range(blocks_in(place, columns)):
             at, (start, end) = (index, down, place.first_block + block), columns_of(place, block, columns)
             for i in unrolled(recipe.candidates):
-                choice, total = recipe.candidate(i, maxima[at], matrix.working), errors[(i, *at)]
+                choice, total = recipe.candidate(i, maxima[at], matrix), errors[(i, *at)]
                 for column in range(start, end, LANES):
                     x = reader(dtype)(load(values, row * columns + column, end - column))
                     store(lanes, 0, LANES, recipe.error(x, choice, matrix))

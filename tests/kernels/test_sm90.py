@@ -49,7 +49,8 @@ def check(rng, tile, counts, n, k, weights=("mxfp4",), activations=None, **optio
     ("tile", "counts", "n", "k"),
     [
         (SMALL, [40, 0, 3], 5, 170),
-        (dataclasses.replace(SMALL, decodes_ahead=True), [3], 5, 170),
+        (dataclasses.replace(SMALL, k_tiles=2, decodes_ahead=True), [3], 5, 170),
+        (dataclasses.replace(SMALL, k_tiles=4, split_k=2, decodes_ahead=True), [1], 5, 400),
         (TILES[0], [3], 7, 330),
         (TILES[3], [20], 131, 130),
         (TILES[5], [35], 66, 130),
@@ -138,8 +139,8 @@ def test_weights_with_special_values_take_the_other_loop():
 @pytest.mark.parametrize("k_tiles", [1, 2])
 def test_the_producer_gathers_rows(rng, k_tiles):
     q, x, order = (
-        exact_operand(rng, (2, 5, 170), "mxfp4"),
-        small_integers(rng, (7, 170)),
+        exact_operand(rng, (2, 5, 168), "mxfp4"),
+        small_integers(rng, (7, 168)),
         rng.integers(0, 7, 21),
     )
     with modelled("sm_90a", True) as queue, dispatch.forced(dataclasses.replace(SMALL, k_tiles=k_tiles)):

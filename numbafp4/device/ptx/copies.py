@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,19 @@ def copy_if_less(target: Int, source: Int, size: Int, a: Int, b: Int) -> None:
         place = thread.memory("shared", int(target), CHUNK, writes=True)
         place[:] = 0xFF
         thread.copies[-1].append((place, content))
+
+
+@functools.cache
+def whole_copy(hint: str) -> Any:
+    @instruction(
+        f"{{ .reg .pred p, zeros; setp.lt.s32 p, $3, $4; setp.eq.s32 zeros, $2, 0; @p cp.async.cg.shared.global{hint} [$0], [$1], {CHUNK}, zeros; }}",
+        takes=(B32, B64, B32, B32, B32),
+    )
+    def copy_whole_if_less(target: Int, source: Int, exists: Int, a: Int, b: Int) -> None:
+        """Copy a whole chunk, or zeros unless it `exists`. That takes half the instructions of any size."""
+        copy_if_less(target, source, CHUNK * bool(exists), a, b)
+
+    return copy_whole_if_less
 
 
 @instruction("cp.async.commit_group;")

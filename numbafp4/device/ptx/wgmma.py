@@ -85,10 +85,8 @@ def multiply(
     def wgmma(acc: Any, a: tuple, b: Int, choice: Int, restarts: Int) -> None:
         # The model spoils the sums at once and reads `b` as late as it may, so a missing wait shows.
         thread, address, own = current_thread.get(), (int(b) & 0x3FFF) << 4, acc[: widths[choice] // 2]
-        before, own[:] = (
-            np.zeros_like(own) if may_restart and restarts else own.copy(),
-            -1 if types.is_integer else np.nan,
-        )
+        before = own if thread.multiplies else own.copy()  # an earlier group has yet to fill them
+        before, own[:] = 0 if may_restart and restarts else before, -1 if types.is_integer else np.nan
         thread.memory("shared", address, 128)
 
         def finish() -> None:
@@ -157,12 +155,6 @@ def _rows(address: int, count: int) -> np.ndarray:
     rows = swizzle(thread.block.view(address, 128 * count).reshape(count, 128), address)
     rows[[bool(thread.fault_in_reading(address + 128 * row)) for row in range(count)]] = 0xFF
     return rows
-
-
-@instruction(" ".join(f"mov.b32 ${i}, ${16 + i};" for i in range(16)), takes=(B32 * 16,), gives=B32 * 16)
-def copied(operands: tuple) -> tuple:
-    """Take operands into the multiply's registers here, and not while an earlier one still reads those."""
-    return operands
 
 
 def _accumulators(count: int, are_integers: bool) -> Operand:

@@ -7,7 +7,7 @@ from numba import int32, int64
 
 from numbafp4.arithmetic.primitives import Int, ceil_div, i32, maximum, minimum
 from numbafp4.device.ptx import asynchronous as tma
-from numbafp4.device.ptx.copies import CHUNK, copy_if_less
+from numbafp4.device.ptx.copies import CHUNK, copy_if_less, whole_copy
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.warp import block_index
 from numbafp4.device.ptx.words import advanced
@@ -139,6 +139,7 @@ class GatheredTokens:
     """Has a warpgroup copy each row from wherever it lies, 16 bytes a thread. TMA takes only neighbours."""
 
     m: int
+    hint: str
 
     params: ClassVar = IndexedRows
 
@@ -154,10 +155,10 @@ class GatheredTokens:
             k_tile * K_TILE_BYTES + (thread & 7) * CHUNK,
             i32(target + swizzled(thread >> 3, thread & 7)),
         )
-        size, left = i32(max(min(x.size - column, CHUNK), 0)), i32(rows - (thread >> 3))
+        exists, left = i32(column < x.size), i32(rows - (thread >> 3))
         for turn in unrolled(self.m // _ROWS_A_TURN):
             row, source = turn * _ROWS_A_TURN, advanced(x.address + column, tokens[turn], x.pitch)
-            copy_if_less(own + row * K_TILE_BYTES, source, size, row, left)
+            whole_copy(self.hint)(own + row * K_TILE_BYTES, source, exists, row, left)
 
 
 class Cursor(NamedTuple):

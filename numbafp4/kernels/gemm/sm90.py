@@ -25,7 +25,7 @@ from numbafp4.kernels.gemm.mma import Accumulators, Wgmma
 from numbafp4.kernels.gemm.pipeline import Pipeline, Slot, first_slot
 from numbafp4.kernels.gemm.plan import Parts
 from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Problem, Role, Work, k_share
-from numbafp4.kernels.gemm.sm90_mainloop import Mainloop, PrefetchingMainloop, Promoter
+from numbafp4.kernels.gemm.sm90_mainloop import Mainloop, OverlappingMainloop, PrefetchingMainloop, Promoter
 from numbafp4.kernels.gemm.sm90_producer import Producer
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, candidates
 from numbafp4.kernels.gemm.sm90_w4a8 import Stash, W4A8Mainloop
@@ -167,7 +167,9 @@ class Sm90Gemm:
             return W4A8Mainloop(
                 *parts, None, producer.channel_scales, Stash(self.acc.count, tile.scratch_start)
             )
-        looks_ahead = tile.decodes_ahead or (decoder.types != BF16 and tile.k_tiles == 1)
+        if tile.decodes_ahead and tile.k_tiles == 2 * tile.split_k and not promotion:
+            return OverlappingMainloop(*parts, None)
+        looks_ahead = decoder.types != BF16 and tile.k_tiles == 1
         promoter = Promoter(tile.m, producer.channel_scales, producer.token_scales) if promotion else None
         return (PrefetchingMainloop if looks_ahead else Mainloop)(*parts, promoter)
 

@@ -50,7 +50,11 @@ def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int
 
 def _suits_token_major(plan: Plan, forced: Sm90Tile | None) -> bool:
     kinds = type(plan.parts.decoder), type(plan.parts.epilogue), plan.parts.promotion
-    has_slices = forced is None or (forced.n_blocks, forced.m_step, forced.m % 128) == (2, 64, 0)
+    product = plan.product
+    if forced is None:  # a few rows would leave most of a slice empty
+        has_slices = product.compute.batch_invariant or product.rows > 64 * product.layout.experts
+    else:
+        has_slices = (forced.n_blocks, forced.m_step, forced.m % 128) == (2, 64, 0)
     return (
         kinds == (RawBytes, FloatEpilogue, Promotion(True, True))
         and plan.product.layout.is_level

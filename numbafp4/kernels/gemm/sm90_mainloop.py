@@ -44,7 +44,7 @@ class Promoter:
 class Mainloop:
     """Decodes each k_tile, multiplies it and waits.
 
-    The other warpgroups keep the tensor cores busy meanwhile: decoding under its own multiplies is no faster.
+    Two other warpgroups are enough to keep the tensor cores busy meanwhile.
     """
 
     pipeline: Pipeline
@@ -107,10 +107,7 @@ class Mainloop:
 
 @dataclass(frozen=True)
 class PrefetchingMainloop(Mainloop):
-    """Loads the next weights while sums are promoted. It suits stages of one k_tile.
-
-    If the tile `decodes_ahead` they are decoded under the multiplies, which two warpgroups need to keep up.
-    """
+    """Loads the next weights while sums are promoted. It suits stages of one k_tile with no decoding."""
 
     @device
     def run(self, work: Work, role: Role, slot: Slot, totals: Any) -> Slot:
@@ -125,15 +122,45 @@ class PrefetchingMainloop(Mainloop):
             if remaining > 1:
                 pipeline.wait(following)
             ahead = Slot(select(remaining > 1, following.stage, slot.stage), slot.phase)
-            decoded = self.operands(ahead, 0, role) if pipeline.tile.decodes_ahead else ()
             wgmma.wait()
             self.mma.pin(acc)
             if promoter:
                 channel_scales = promoter.read(slot, 0, role, token_scales)
-            operands = wgmma.copied(decoded) if pipeline.tile.decodes_ahead else self.operands(ahead, 0, role)
+            operands = self.operands(ahead, 0, role)
             if promoter:
                 promoter.add(totals, acc, channel_scales, token_scales)
             pipeline.release(slot, role.thread)
             slot, remaining = following, i32(remaining - 1)
             if remaining <= 0:
                 return slot
+
+
+@dataclass(frozen=True)
+class OverlappingMainloop(Mainloop):
+    """Decodes a stage's second k_tile under the multiplies of its first, for tiles with few warpgroups.
+
+    Across stages, ptxas would wait after every multiply.
+    """
+
+    @device
+    def run(self, work: Work, role: Role, slot: Slot, acc: Any) -> Slot:
+        tile = self.pipeline.tile
+        width, remaining = self.start(work, acc, acc)
+        while remaining > 0:
+            self.pipeline.wait(slot)
+            if role.split + tile.split_k < remaining:
+                self.multiply(slot, role, width, 2, acc)
+            elif tile.split_k == 1 or role.split < remaining:
+                self.multiply(slot, role, width, 1, acc)
+            self.pipeline.release(slot, role.thread)
+            slot, remaining = self.pipeline.advance(slot), i32(remaining - tile.k_tiles)
+        return slot
+
+    @device
+    def multiply(self, slot: Slot, role: Role, width: Int, turns: int, acc: Any) -> None:
+        for turn in unrolled(2):
+            if turn < turns:
+                operands = self.operands(slot, turn * self.pipeline.tile.split_k + role.split, role)
+                self.mma.start(acc, operands, self.descriptor(slot, turn, role), width)
+        wgmma.wait()
+        self.mma.pin(acc)

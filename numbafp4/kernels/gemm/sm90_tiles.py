@@ -31,7 +31,7 @@ class Sm90Tile:
     most_splits: int = 1  # a cluster of up to this many blocks may share out the tile's K
     is_serial: bool = False  # it gives the sums of such a cluster by itself; a stage is one k_tile
     resident_blocks: int = 1  # with 2, the next kernel's blocks can wait beside this one's
-    decodes_ahead: bool = False  # under its own multiplies; a stage is one k_tile
+    decodes_ahead: bool = False  # under its own multiplies, if it has two k_tiles of a stage
     # `fitted` sets a k_tile's bytes of these. The stages were chosen for MXFP4's weights.
     n_block_bytes: int = 2176
     channel_scale_bytes: int = 0

@@ -79,7 +79,7 @@ def choose_scales(spec: ChooseScales, params: ScaleParams) -> None:
         rows = range(first_row, min(first_row + blocks.height, (index + 1) * blocks.rows))
         matrix, largest = spec.matrix(params, index), bits_of(params.maxima[block])
         errors = tuple(
-            spec.error(params, rows, column, recipe.candidate(i, largest, matrix.working), matrix)
+            spec.error(params, rows, column, recipe.candidate(i, largest, matrix), matrix)
             for i in unrolled(recipe.candidates)
         )
         scale, params.factors[block] = recipe.choose(largest, matrix, errors)

@@ -14,6 +14,7 @@ from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.memory import load_words, raise_to, store_if_less, store_words
 from numbafp4.device.ptx.warp import thread_index, warp_maximum
+from numbafp4.device.ptx.words import advanced
 from numbafp4.device.specialise import device, unrolled
 from numbafp4.kernels.grid import ceil_udiv, udiv
 from numbafp4.kernels.quant.amax import Amax
@@ -82,15 +83,16 @@ def quantize_tiles(spec: "QuantizeTiles", params: Params) -> None:
     runs, matrix = source.load(params.x, tile), recipe.matrix(largest)
     if has_global_scale and tile.row | tile.column == 0:
         store_words("global", 1)(params.global_scales + 4 * tile.matrix, (bits_of(matrix.global_scale),))
+    first, scales = position_of(params.x, tile, 0), spec.scale_address(params, tile)
     for row in unrolled(THREAD_ROWS):
         if not source.is_one_block:
             largest = source.maximum.of_row(runs, row, largest)
         if is_inside(params.x, tile, row):
             scale, factor = spec.writer.choose(runs[row], largest, matrix)
-            position = position_of(params.x, tile, row)
+            position = advanced(first, row, params.x.columns)
             quads = spec.writer.encode(runs[row], factor, params.offset + position, params.seed)
             spec.writer.store(params.data, position, quads)
-            spec.store_scale(params, tile, row, scale)
+            spec.store_scale(params.x, scales, tile, row, scale)
 
 
 @dataclass(frozen=True)
@@ -143,9 +145,10 @@ class RunWriter:
 
     @device
     def error(self, values: tuple, index: int, amax_bits: Int, matrix: Matrix) -> Float:
-        choice, total = self.recipe.candidate(index, amax_bits, matrix.working), np.float32(0)
-        for i in unrolled(RUN):
-            total = add(total, self.recipe.error(values[i], choice, matrix))
+        """The values take turns at the front, since an unrolled loop is too long for so rare a path."""
+        choice, total = self.recipe.candidate(index, amax_bits, matrix), np.float32(0)
+        for _ in range(RUN):
+            total, values = add(total, self.recipe.error(values[0], choice, matrix)), values[1:] + values[:1]
         return total
 
     @device
@@ -169,17 +172,34 @@ class QuantizeTiles:
 
     @property
     def launch_config(self) -> LaunchConfig:
-        return self.source.launch_config
+        config = self.source.launch_config
+        return config._replace(resident_blocks=2) if self.writer.recipe.candidates else config
+
+    @property
+    def scale_height(self) -> int:
+        """One-byte scales are stored again for each row."""
+        return 1 if self.writer.recipe.format.scale else self.source.height
+
+    @property
+    def scale_bytes(self) -> int:
+        return 1 if self.writer.recipe.format.scale else 4
 
     @device
-    def store_scale(self, params: Params, tile: ThreadTile, row: Int, scale: Int) -> None:
-        """Only the thread at a block's corner stores. One-byte scales are stored again for each row."""
-        height, size = (1, 1) if self.writer.recipe.format.scale else (self.source.height, 4)
-        x, width = params.x, self.source.width
-        scale_row = tile.matrix * ceil_udiv(x.rows, height) + udiv(tile.row + row, height)
-        index = scale_row * ceil_udiv(x.columns, width) + udiv(tile.column, width)
+    def scale_address(self, params: Params, tile: ThreadTile) -> Int:
+        """Return that of the thread's first row."""
+        x, height, width = params.x, self.scale_height, self.source.width
+        scale_row = tile.matrix * ceil_udiv(x.rows, height) + udiv(tile.row, height)
+        return (
+            params.scales
+            + (scale_row * ceil_udiv(x.columns, width) + udiv(tile.column, width)) * self.scale_bytes
+        )
+
+    @device
+    def store_scale(self, x: Matrices, first: Int, tile: ThreadTile, row: Int, scale: Int) -> None:
+        """Only the thread at a block's corner stores."""
+        height, width, size = self.scale_height, self.source.width, self.scale_bytes
         past_corner = (tile.row + row) & (height - 1) | tile.column & (width - 1)
-        store_if_less(size)(params.scales + index * size, scale, past_corner, 1)
+        store_if_less(size)(advanced(first, row * size, ceil_udiv(x.columns, width)), scale, past_corner, 1)
 
 
 def block_shape(blocking: Blocking, recipe: Recipe) -> tuple[int, int] | None:
