@@ -24,12 +24,15 @@ PER_THREAD_STREAM = 2
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _SLOTS = {"int32": "i4x", "int64": "q", "float32": "f4x", "float64": "d"}
 _TENSOR_ITEMS = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
-_TENSOR_LAYOUT = (
-    cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-    cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-    cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-)
+_TENSOR_LAYOUTS = {
+    size: (
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{size}B"),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    for size in (64, 128)
+}
 # Freed temporaries up to this size stay with the library, since mapping memory anew takes milliseconds.
 _POOL_KEEPS_BYTES = 256 << 20
 
@@ -180,11 +183,11 @@ def is_capturing(stream: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_map(pointer: int, matrix: tuple[int, int, int, int]) -> bytes:
-    """Describe a matrix of 16-bit items, `pitch` bytes a row, copied in swizzled boxes 64 items wide."""
-    (rows, columns, pitch, box_rows), u32, u64 = matrix, cu.cuuint32_t, cu.cuuint64_t
-    sizes = ([u64(columns), u64(rows)], [u64(pitch)], [u32(64), u32(box_rows)], [u32(1), u32(1)])
-    encoded = _call(cu.cuTensorMapEncodeTiled(_TENSOR_ITEMS, 2, pointer, *sizes, *_TENSOR_LAYOUT))
+def _tensor_map(pointer: int, matrix: tuple[int, ...]) -> bytes:
+    """Encode a TensorMap, given its fields after the first."""
+    (rows, columns, pitch, box_rows, box_bytes), u32, u64 = matrix, cu.cuuint32_t, cu.cuuint64_t
+    sizes = ([u64(columns), u64(rows)], [u64(pitch)], [u32(box_bytes // 2), u32(box_rows)], [u32(1), u32(1)])
+    encoded = _call(cu.cuTensorMapEncodeTiled(_TENSOR_ITEMS, 2, pointer, *sizes, *_TENSOR_LAYOUTS[box_bytes]))
     return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
 

@@ -34,13 +34,14 @@ TENSOR_MAP_BYTES = 128
 
 
 class TensorMap(NamedTuple):
-    """A matrix of 16-bit items, `pitch` bytes a row, that the copy engine reads in boxes of 128-byte rows."""
+    """A matrix of 16-bit items, `pitch` bytes a row, that the copy engine moves in swizzled boxes."""
 
     array: Any
     rows: int
     columns: int
     pitch: int
     box_rows: int
+    box_bytes: int = 128  # of a row, or 64
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from tests.support import (
 
 # Rings of two stages, which wrap after little work.
 SMALL = Sm90Tile(n_blocks=1, m=32, m_step=8, box_rows=16, k_tiles=1, stages=2)
+STAGED = dataclasses.replace(SMALL, stages_output=True)
 SMALL_PAIR = dataclasses.replace(SMALL, cluster=2)
 
 
@@ -81,6 +82,27 @@ def test_other_decoders_and_scales(rng, tile, n, weights, activations):
 def test_a_cluster_splits_k(rng, n_blocks, split_k, splits, counts):
     tile = Sm90Tile(n_blocks, 16, 16, 16, split_k, stages=2, split_k=split_k, most_splits=3)
     check(rng, tile, counts, 66 if split_k == 1 else 50, 300, splits=splits)
+
+
+@pytest.mark.parametrize(("activations", "k"), [(None, 70), (("fp8", "row"), 70)])
+def test_tma_stores_a_staged_tile(rng, activations, k):
+    options = {"compute_dtype": "e4m3"} if activations else {}
+    check(rng, STAGED, [19, 8], 72, k, activations=activations, multiprocessors=1, dtype=BFLOAT16, **options)
+
+
+@pytest.mark.parametrize("activation", ["gpt-oss", "swiglu"])
+def test_staged_activations_equal_stored_ones(rng, activation):
+    q, x, results = exact_operand(rng, (1, 96, 64), "mxfp4"), small_integers(rng, (11, 64)), []
+    for tile in (SMALL, STAGED):
+        with modelled("sm_90a", True) as queue, dispatch.forced(tile):
+            y, weights = (
+                queue.temporary((11, 48), BFLOAT16),
+                Weights(q._blocking, Packed(q._blocking, q.data, q.scales), None),
+            )
+            dispatch.multiply(queue, queue.resident(x), weights, None, y, Compute(), activation)
+        results.append(queue.download(y).tobytes())
+    assert queue.kernels[-1].spec.is_staged
+    assert results[0] == results[1]
 
 
 def test_summing_in_turn_gives_a_clusters_bits(rng):

@@ -104,10 +104,12 @@ def copy_box_to_pair(target: Int, tensor_map: Int, column: Int, row: Int, barrie
 )
 def store_box(matrix: Any, column: Int, row: Int, source: Int) -> None:
     """Start storing one box of a matrix; what lies outside the matrix is dropped."""
-    thread = current_thread.get()
+    thread, size = current_thread.get(), matrix.box_bytes
 
     def finish() -> None:
-        box = swizzle(thread.block.view(int(source), 128 * matrix.box_rows).reshape(-1, 128), int(source))
+        box = swizzle(
+            thread.block.view(int(source), size * matrix.box_rows).reshape(-1, 128), int(source), size
+        ).reshape(-1, size)
         for i, place in enumerate(_rows_of_box(matrix, column, row)):
             place[:] = box[i, : place.size]
 
@@ -202,13 +204,13 @@ def _box(matrix: Any, column: Int, row: Int, target: Int) -> np.ndarray:
 
 def _rows_of_box(matrix: Any, column: Int, row: Int) -> Iterator[np.ndarray]:
     """Yield the global memory of a box's rows, as far as they lie inside the matrix."""
-    size = min(2 * int(matrix.columns - column), 128)
+    size = min(2 * int(matrix.columns - column), matrix.box_bytes)
     for i in range(min(matrix.box_rows, matrix.rows - row) if size > 0 else 0):
         start = matrix.array.pointer + int(row + i) * matrix.pitch + 2 * int(column)
         yield current_thread.get().memory("global", start, size)
 
 
-def swizzle(rows: np.ndarray, address: int) -> np.ndarray:
-    """Apply or undo the swizzle of rows of 128 bytes, which XORs address bits 7-9 into 4-6."""
-    order = np.arange(8) ^ (address // 128 + np.arange(len(rows)))[:, None] % 8
+def swizzle(rows: np.ndarray, address: int, span: int = 128) -> np.ndarray:
+    """Apply or undo the swizzle of rows of 128 bytes, which XORs address bits from 7 into those from 4."""
+    order = np.arange(8) ^ (address // 128 + np.arange(len(rows)))[:, None] % (span // 16)
     return np.take_along_axis(rows.reshape(-1, 8, 16), order[..., None], axis=1).reshape(-1, 128)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -33,17 +32,13 @@ def copy_if_less(target: Int, source: Int, size: Int, a: Int, b: Int) -> None:
         thread.copies[-1].append((place, content))
 
 
-@functools.cache
-def whole_copy(hint: str) -> Any:
-    @instruction(
-        f"{{ .reg .pred p, zeros; setp.lt.s32 p, $3, $4; setp.eq.s32 zeros, $2, 0; @p cp.async.cg.shared.global{hint} [$0], [$1], {CHUNK}, zeros; }}",
-        takes=(B32, B64, B32, B32, B32),
-    )
-    def copy_whole_if_less(target: Int, source: Int, exists: Int, a: Int, b: Int) -> None:
-        """Copy a whole chunk, or zeros unless it `exists`. That takes half the instructions of any size."""
-        copy_if_less(target, source, CHUNK * bool(exists), a, b)
-
-    return copy_whole_if_less
+@instruction(
+    f"{{ .reg .pred idle; setp.eq.s32 idle, $2, 0; cp.async.cg.shared.global [$0], [$1], {CHUNK}, idle; }}",
+    takes=(B32, B64, B32),
+)
+def copy_whole(target: Int, source: Int, exists: Int) -> None:
+    """Start copying a whole chunk, or zeros unless it `exists`. Any other size takes more instructions."""
+    copy_if_less(target, source, CHUNK * bool(exists), 0, 1)
 
 
 @instruction("cp.async.commit_group;")

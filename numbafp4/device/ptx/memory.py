@@ -60,6 +60,11 @@ def store_words(space: str, words: int) -> Callable[[Int, tuple], None]:
     return store
 
 
+@instruction("st.shared.b16 [$0], $1;", takes=(B32, B32))
+def store_shared_half(address: Int, word: Int) -> None:
+    _items("shared", address, np.uint16, writes=True)[0] = word & 0xFFFF
+
+
 @functools.cache
 def load_integer(dtype: Any) -> Callable[[Int], Int]:
     """Make `load(address)`, which gives one global item, extended to 64 bits."""

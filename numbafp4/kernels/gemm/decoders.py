@@ -25,7 +25,6 @@ from numbafp4.kernels.gemm.layout import (
     E4M3_TOP_BITS,
     MAGNITUDES,
     Codes,
-    rotated_right,
 )
 
 _BOTH, _EACH_BYTE = 0x00010001, 0x01010101
@@ -131,12 +130,8 @@ def _run_of_four(block: Int, lane: Int) -> tuple[Int, Int]:
     """Return a word for each channel, whose byte `j` has the block's code `4 * (lane % 4) + j`, and 16 on."""
     at = block + i32(16 * (lane & -4) + 32 * (lane & 1) + 4 * (lane & 2))
     near, far = load_words("shared", 1)(at)[0], load_words("shared", 1)(at + 16)[0]
-    even, odd, crossed = (
-        permute_bytes(near, far, 0x6420),
-        permute_bytes(near, far, 0x7531),
-        permute_bytes(near, far, 0x4602),
-    )
-    return select_bits(MAGNITUDES, even, odd), select_bits(MAGNITUDES, odd, crossed)
+    even, odd = permute_bytes(near, far, 0x6420), permute_bytes(near, far, 0x7531)
+    return select_bits(MAGNITUDES, even, odd), select_bits(MAGNITUDES, odd, even)
 
 
 @inline
@@ -209,11 +204,12 @@ def _placed_codes(word: Int) -> tuple:
     """Return both channels' registers for both steps.
 
     A code with its sign at bit 15 and its other bits at 8 to 6 is a bfloat16 worth its value times 2**-126.
-    With its magnitudes moved up by two, a word has every sign that far from its own.
+    With its magnitudes moved up by two, a byte has its signs that far from them. Shifts go left where
+    they can, since those run as multiplies, beside the rest.
     """
-    moved = rotated_right(word, 30)
-    first, second = select_bits(0x8800 * _BOTH, word, moved), select_bits(0x0088 * _BOTH, word, moved)
-    shifted = i32(first << 4), rotated_right(second, 4), first, rotated_right(second, 8)
+    first = select_bits(0x8800 * _BOTH, word, word << 2)
+    second = select_bits(0x8800 * _BOTH, word << 8, i32(word) >> 6)
+    shifted = i32(first << 4), i32(second << 4), first, second
     return tuple(i32(shifted[i] & 0x81C0 * _BOTH) for i in unrolled(4))
 
 

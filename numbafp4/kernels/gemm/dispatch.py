@@ -80,7 +80,12 @@ def can_gather(gpu: GPU, x: DeviceArray, weights: Weights, compute: Compute, row
     """Say whether the product should fetch its own rows. With few of them, a sorted copy costs less."""
     layout = layout_of(weights.blocking)
     is_plain = compute.dtype == BFLOAT16 and layout.spans <= 1 and rows >= _GATHERED_ROWS * layout.experts
-    return is_plain and x.shape[-1] % 8 == 0 and family_of(gpu, x, weights, compute) is sm90_launch
+    return (
+        is_plain
+        and x.shape[-1] % 8 == 0
+        and x.size < 1 << 33
+        and family_of(gpu, x, weights, compute) is sm90_launch
+    )
 
 
 def multiply(

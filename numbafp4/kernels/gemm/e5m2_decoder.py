@@ -54,12 +54,12 @@ class NibblesToE5m2(Decoder):
 @inline
 def _step(near: Int, far: Int, order: Int, first_one: Int, second_one: Int) -> tuple:
     """Even bytes hold the first channel's magnitudes and the second's signs, and odd bytes the reverse."""
-    even, odd = permute_bytes(near, far, 0x4602 ^ order), permute_bytes(near, far, 0x7531 ^ order)
+    even, odd = permute_bytes(near, far, 0x6420 ^ order), permute_bytes(near, far, 0x7531 ^ order)
     first, second = _looked_up(even, first_one), _looked_up(odd, second_one)
     return (
-        i32(permute_bytes(first[0], first[1], 0x4602) | odd << 4 & _SIGNS),
+        i32(permute_bytes(first[0], first[1], 0x6420) | odd << 4 & _SIGNS),
         i32(permute_bytes(second[0], second[1], 0x6420) | even << 4 & _SIGNS),
-        i32(permute_bytes(first[0], first[1], 0x5713) | odd & _SIGNS),
+        i32(permute_bytes(first[0], first[1], 0x7531) | odd & _SIGNS),
         i32(permute_bytes(second[0], second[1], 0x7531) | even & _SIGNS),
     )
 

@@ -16,14 +16,22 @@ from numbafp4.arithmetic.activations import GPT_OSS, SWIGLU, activation
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, from_bfloat16, from_float16
 from numbafp4.arithmetic.modular import reduce_word
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, ceil_div, float_of, i32, minimum, select
-from numbafp4.device.ptx.memory import load_integer, load_words, store_if_less, store_pair_if_less
+from numbafp4.device.ptx.memory import (
+    load_integer,
+    load_words,
+    store_if_less,
+    store_pair_if_less,
+    store_shared_half,
+    store_words,
+)
 from numbafp4.device.ptx.packed import pack_bf16x2, pack_f16x2
 from numbafp4.device.ptx.warp import float_from_lane, from_partner_lane
 from numbafp4.device.ptx.words import sigmoid
 from numbafp4.device.specialise import device, inline, unrolled
-from numbafp4.kernels.gemm.problem import Params, Work, own_channels, seat
+from numbafp4.kernels.gemm.layout import ATOM_N
+from numbafp4.kernels.gemm.problem import Params, Role, Work, own_channels, seat
 from numbafp4.kernels.gemm.scaling import ONES, channel_scales, token_scale
-from numbafp4.runtime.kernel import Address
+from numbafp4.runtime.kernel import Address, TensorMap
 
 # An epilogue writes these, and reads a bias in any of them.
 FLOAT_DTYPES = (FLOAT32, BFLOAT16, FLOAT16)
@@ -41,15 +49,23 @@ class TileWriter:
 
     @property
     def warp_loads(self) -> int:
-        return ceil_div(self.m, 32)
+        return ceil_div(self.m, 32) * self.has_token_scales
 
     @device
-    def write(self, params: Params, work: Work, target: Any, thread: Int, acc: Any, first: int) -> None:
-        """Store the sums that start at `acc[first]`."""
-        target = self.epilogue.prepare(params, target)
-        if self.has_token_scales:  # the warp loads all at once: loads between stores would each wait for L2
-            row = work.row + (thread & 31)
-            held = tuple(token_scale(params, 0, row + 32 * i) for i in unrolled(self.warp_loads))
+    def token_scales(self, params: Params, work: Work, thread: Int) -> tuple:
+        """The warp loads all at once, since loads between stores would each wait for L2."""
+        row = work.row + (thread & 31)
+        return tuple(token_scale(params, 0, row + 32 * i) for i in unrolled(self.warp_loads))
+
+    @device
+    def write(
+        self, params: Params, work: Work, target: Any, role: Role, held: tuple, acc: Any, first: int
+    ) -> None:
+        """Store the sums that start at `acc[first]`. `held` is what `token_scales` gave."""
+        self.store_all(work, self.epilogue.prepare(params, target), role.thread, held, acc, first)
+
+    @device
+    def store_all(self, work: Work, target: Any, thread: Int, held: tuple, acc: Any, first: int) -> None:
         for group in unrolled(self.m // 8):
             if 8 * (group & -4) < work.rows:  # the same in every lane, and for four groups
                 at, token = first + 4 * group, 8 * group
@@ -76,6 +92,14 @@ class FloatOutput(NamedTuple):
     bias_pitch: int32  # 0 if the experts share it
 
 
+class MappedOutput(NamedTuple):
+    address: Address
+    bias: Address
+    bias_dtype: int32
+    bias_pitch: int32
+    matrix: TensorMap
+
+
 class Target(NamedTuple):
     """Says where a thread's first token goes, and for each channel how many tokens exist from there on."""
 
@@ -94,10 +118,19 @@ class FloatEpilogue:
     dtype: np.dtype
     has_channel_scales: bool
     packs_pairs: bool  # two 16-bit neighbours share an aligned word
+    is_staged: bool = False  # it writes to shared memory, as `staging.py` aims it
 
-    params: ClassVar = FloatOutput
     halves: ClassVar = 1  # of N, that a warp reads side by side
     channels_per_item: ClassVar = 1
+
+    @property
+    def params(self) -> type:
+        return MappedOutput if self.is_staged else FloatOutput
+
+    @property
+    def row_bytes(self) -> int:
+        """An n_block's share of a row of the output."""
+        return ATOM_N // self.channels_per_item * self.dtype.itemsize
 
     @device
     def aim(self, params: Params, work: Work, n_block: Int, thread: Int) -> Target:
@@ -128,14 +161,26 @@ class FloatEpilogue:
 
     @device
     def store_token(self, target: Target, token: Int, values: Pair) -> None:
-        address, size = target.address + token * target.pitch, self.dtype.itemsize
         if self.packs_pairs:
-            store_if_less(4)(address, self.packed(values[0], values[1]), token, target.rows[0])
+            self.put(target, token, self.packed(values[0], values[1]), 0, True)
         else:
             for i in unrolled(2):
-                store_if_less(size)(
-                    address + i * size, self.packed(values[i], values[i]), token, target.rows[i]
-                )
+                self.put(target, token, self.packed(values[i], values[i]), i, False)
+
+    @device
+    def put(self, target: Target, token: Int, word: Int, column: Int, is_pair: bool) -> None:
+        """Store one item, or a pair."""
+        size = self.dtype.itemsize
+        if self.is_staged:  # a swizzle of 128 bytes moves an odd token's chunk
+            address = (
+                i32(target.address ^ 16 * (token & 1) * (self.row_bytes // 128)) + token * self.row_bytes
+            )
+            store_words("shared", 1)(address, (word,)) if is_pair else store_shared_half(address, word)
+        elif is_pair:
+            store_if_less(4)(target.address + token * target.pitch, word, token, target.rows[0])
+        else:
+            address = target.address + token * target.pitch + column * size
+            store_if_less(size)(address, word, token, target.rows[1] if column else target.rows[0])
 
     @device
     def packed(self, low: Float, high: Float) -> Int:
@@ -175,11 +220,8 @@ class GptOssEpilogue(FloatEpilogue):
 
     @device
     def store_token(self, target: Target, token: Int, values: Pair) -> None:
-        value, address = (
-            activation(GPT_OSS, sigmoid)(values[0], values[1]),
-            target.address + token * target.pitch,
-        )
-        store_if_less(self.dtype.itemsize)(address, self.packed(value, value), token, target.rows[0])
+        value = activation(GPT_OSS, sigmoid)(values[0], values[1])
+        self.put(target, token, self.packed(value, value), 0, False)
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ are the *core matrices* that wgmma reads from shared memory, so they can be eith
     channel    second second first  first  second second first  first
     step       second first  second first  second first  second first
 
-Each sign is rotated up by two nibbles. Then ten instructions place all eight codes in bfloat16s, and about as
-many look them up in a table of FP8 bytes.
+The two bytes of each half swap their signs. Then eleven instructions place all eight codes in bfloat16s, and
+about as many look them up in a table of FP8 bytes.
 
 **Scales** are `[t // 4][block][channel]`, each stored as bits of the bfloat16 that turns a placed code into
 the weight. A NaN scale has zero codes, and is decoded as infinity: their product is NaN.
@@ -167,7 +167,7 @@ class Codes:
             lane = row // 2 * 4 + column % 8 // 2
             word = i32(words[fragment + lane * 4 + column % 16 // 8 * 2 + column // 32])
             nibble = column % 2 * 4 + row % 2 * 2 + column % 32 // 16
-            return i32(word >> 4 * nibble & 7 | word >> 4 * (nibble + 2 & 7) & 8)
+            return i32(word >> 4 * nibble & 7 | word >> 4 * (nibble ^ 2) & 8)
         start = row % 2 * CHANNEL_STEP + column // 16 * CHUNK_STEP + row // 2 * 16 + column % 16
         byte = i32(words[fragment + start // 4]) >> 8 * (column % 4)
         return i32((byte & 0x80) >> 8 - self.element.bits | byte & 0x7F)
@@ -225,9 +225,4 @@ def pack_word(pair0: Int, pair1: Int, pair2: Int, pair3: Int) -> Int:
     pairs, word = (pair0, pair1, pair2, pair3), i32(0)
     for i in unrolled(4):
         word = i32(word | (pairs[i] & 0xF | (pairs[i] & 0xF0) << 12) << 4 * i)
-    return i32(word & MAGNITUDES | rotated_right(word, 24) & ~MAGNITUDES)
-
-
-@inline
-def rotated_right(word: Int, distance: int) -> Int:
-    return i32((word & 0xFFFFFFFF) >> distance | word << 32 - distance)
+    return i32(word & MAGNITUDES | (word & 0x00880088) << 8 | word >> 8 & 0x00880088)

@@ -7,7 +7,7 @@ from numba import int32, int64
 
 from numbafp4.arithmetic.primitives import Int, ceil_div, i32, maximum, minimum
 from numbafp4.device.ptx import asynchronous as tma
-from numbafp4.device.ptx.copies import CHUNK, copy_if_less, whole_copy
+from numbafp4.device.ptx.copies import CHUNK, copy_if_less, copy_whole
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.warp import block_index
 from numbafp4.device.ptx.words import advanced
@@ -18,6 +18,7 @@ from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Work, seat
 from numbafp4.runtime.kernel import Address, TensorMap
 
 _ROWS_A_TURN = WARPGROUP * CHUNK // K_TILE_BYTES
+_ROWS_A_BRANCH = 32
 
 
 class Source(NamedTuple):
@@ -139,15 +140,18 @@ class GatheredTokens:
     """Has a warpgroup copy each row from wherever it lies, 16 bytes a thread. TMA takes only neighbours."""
 
     m: int
-    hint: str
 
     params: ClassVar = IndexedRows
 
     @device
     def own_tokens(self, x: IndexedRows, work: Work, thread: Int) -> tuple:
+        """Return where the thread's rows start, in chunks. The last row is repeated past the end."""
         rows = tuple(minimum(row + (thread >> 3), work.rows - 1) for row in unrolled(0, self.m, _ROWS_A_TURN))
         first, load = x.tokens + 4 * work.row, load_words("global", 1)
-        return tuple(load(first + 4 * rows[turn])[0] for turn in unrolled(self.m // _ROWS_A_TURN))
+        return tuple(
+            i32(load(first + 4 * rows[turn])[0] * (x.rows.pitch >> 4))
+            for turn in unrolled(self.m // _ROWS_A_TURN)
+        )
 
     @device
     def load(self, x: Rows, tokens: tuple, rows: Int, k_tile: Int, target: Int, thread: Int) -> None:
@@ -155,10 +159,13 @@ class GatheredTokens:
             k_tile * K_TILE_BYTES + (thread & 7) * CHUNK,
             i32(target + swizzled(thread >> 3, thread & 7)),
         )
-        exists, left = i32(column < x.size), i32(rows - (thread >> 3))
-        for turn in unrolled(self.m // _ROWS_A_TURN):
-            row, source = turn * _ROWS_A_TURN, advanced(x.address + column, tokens[turn], x.pitch)
-            whole_copy(self.hint)(own + row * K_TILE_BYTES, source, exists, row, left)
+        exists, start = i32(column < x.size), x.address + column
+        for run in unrolled(self.m // _ROWS_A_BRANCH):  # every instruction here delays the consumers
+            if run == 0 or run * _ROWS_A_BRANCH < rows:
+                for row in unrolled(run * _ROWS_A_BRANCH, (run + 1) * _ROWS_A_BRANCH, _ROWS_A_TURN):
+                    copy_whole(
+                        own + row * K_TILE_BYTES, advanced(start, tokens[row // _ROWS_A_TURN], 16), exists
+                    )
 
 
 class Cursor(NamedTuple):

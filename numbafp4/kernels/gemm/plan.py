@@ -24,7 +24,7 @@ from numbafp4.runtime.views import DeviceArray
 _X_ALIGNMENT = 16
 # Tiles go down this many m_blocks first, given this many rows an expert and bytes of weights a k_tile.
 _GROUP_M, _GROUP_M_ROWS, _GROUP_M_BYTES = 8, 1024, 512 << 10
-_EPILOGUES = {
+EPILOGUES = {
     None: epilogues.FloatEpilogue,
     GPT_OSS: epilogues.GptOssEpilogue,
     SWIGLU: epilogues.SwigluEpilogue,
@@ -40,6 +40,7 @@ class Parts:
     promotion: Promotion | None = None
     has_token_scales: bool = False  # that are applied after the loop along K
     gathers_rows: bool = False
+    has_aligned_rows: bool = False  # of 16-bit output, as TMA needs them
     is_token_major: bool = False  # it multiplies as `sm90_blocks` does
 
 
@@ -126,7 +127,7 @@ def _epilogue_for(
     if bias and bias.dtype not in epilogues.FLOAT_DTYPES:
         bias = convert.contiguous(queue, bias, FLOAT32)
     packs_pairs = out.dtype.itemsize == 2 and out.shape[-1] % 2 == 0 and out.pointer % 4 == 0
-    epilogue = (own or _EPILOGUES[product.activation])(out.dtype, has_channel_scales, packs_pairs)
+    epilogue = (own or EPILOGUES[product.activation])(out.dtype, has_channel_scales, packs_pairs)
     bias_dtype = epilogues.FLOAT_DTYPES.index(bias.dtype) if bias else 0
     return epilogue, epilogues.FloatOutput(out, bias, bias_dtype, product.bias_pitch)
 

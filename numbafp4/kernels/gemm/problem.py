@@ -47,7 +47,7 @@ class Params(NamedTuple):
     weights: Address
     problem: Problem
     scales: Fp32Scales
-    out: Annotated[Any, "parts.epilogue.params"]
+    out: Annotated[Any, "epilogue.params"]
 
 
 class Work(NamedTuple):

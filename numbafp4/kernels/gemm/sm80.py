@@ -53,7 +53,7 @@ def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
         if work.rows <= 0:
             break
         place = _moved_down(work, split * problem.rows)
-        targets = tuple(spec.parts.epilogue.aim(params, place, i, thread) for i in unrolled(tile.n_blocks))
+        targets = tuple(spec.epilogue.aim(params, place, i, thread) for i in unrolled(tile.n_blocks))
         share = k_share(k_share(work, split, problem.splits), role.split, tile.split_k)
         spec.acc.clear(acc)
         if spec.special_mainloop and has_special_values:
@@ -63,8 +63,9 @@ def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
         if tile.split_k > 1:
             spec.split_k.reduce(acc, role)
         if role.split == 0:
+            held = spec.writer.token_scales(params, work, thread)
             for n_block in unrolled(tile.n_blocks):
-                spec.writer.write(params, work, targets[n_block], thread, acc, n_block * (tile.m // 2))
+                spec.writer.write(params, work, targets[n_block], role, held, acc, n_block * (tile.m // 2))
         index = i32(index + takers)
 
 
@@ -206,6 +207,10 @@ class Sm80Gemm:
     @property
     def x(self) -> AsyncLoader:
         return self.mainloop.loader
+
+    @property
+    def epilogue(self) -> Any:
+        return self.parts.epilogue
 
     @property
     def acc(self) -> Accumulators:

@@ -30,6 +30,7 @@ from numbafp4.kernels.gemm.sm90_producer import Producer
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, candidates
 from numbafp4.kernels.gemm.sm90_w4a8 import Stash, W4A8Mainloop
 from numbafp4.kernels.gemm.split_k import ClusterSplitK, SplitK
+from numbafp4.kernels.gemm.staging import BOX_ROWS, StagedWriter
 from numbafp4.kernels.grid import udiv
 from numbafp4.runtime.kernel import LaunchConfig
 
@@ -75,7 +76,7 @@ class Sm90Gemm:
     @device
     def consume(self, params: Params, role: Role) -> None:
         """Multiply this warpgroup's n_block of each tile that the producer announces."""
-        epilogue, problem, slot = self.parts.epilogue, params.problem, first_slot()
+        epilogue, problem, slot = self.epilogue, params.problem, first_slot()
         acc = registers(self.acc.count, self.acc.dtype)
         header = load_words("global", 1)(params.weights)[0] if self.special_mainloop else 0
         while True:
@@ -86,6 +87,7 @@ class Sm90Gemm:
                 slot = self.skip_tile(work, role, slot)
                 continue
             target = epilogue.aim(params, work, role.n_block, role.thread)
+            held = () if self.is_short_of_registers else self.writer.token_scales(params, work, role.thread)
             if self.tile.is_serial:
                 slot = self.sum_in_turn(problem, work, role, slot, header, acc)
             else:
@@ -95,11 +97,16 @@ class Sm90Gemm:
             has_sums = role.split == 0
             if self.cluster_split_k and problem.splits > 1 and has_sums:
                 has_sums = self.cluster_split_k.reduce(acc, role, problem.splits)
-            if self.parts.promotion or self.tile.is_serial:  # the loop had no registers to keep it in
+            if self.is_short_of_registers:  # the loop had none to keep these in
                 target = epilogue.aim(params, work, role.n_block, role.thread)
+            scales = (
+                self.writer.token_scales(params, work, role.thread) if self.is_short_of_registers else held
+            )
             if has_sums:
-                self.writer.write(params, work, target, role.thread, acc, 0)
+                self.writer.write(params, work, target, role, scales, acc, 0)
             sync_warp()  # proves convergence after guarded stores, which keeps the slot in uniform registers
+        if self.is_staged:
+            tma.wait_for_stores()
 
     @device
     def sum_range(self, work: Work, role: Role, slot: Slot, has_special_values: Int, acc: Any) -> Slot:
@@ -138,6 +145,27 @@ class Sm90Gemm:
     def launch_config(self) -> LaunchConfig:
         return LaunchConfig(self.tile.threads, self.tile.shared_bytes, self.tile.resident_blocks, True)
 
+    @property
+    def is_short_of_registers(self) -> bool:
+        return bool(self.parts.promotion) or self.tile.is_serial
+
+    @property
+    def is_staged(self) -> bool:
+        return self.tile.stages_output and self.parts.has_aligned_rows
+
+    @property
+    def epilogue(self) -> Any:
+        return (
+            dataclasses.replace(self.parts.epilogue, is_staged=True)
+            if self.is_staged
+            else self.parts.epilogue
+        )
+
+    @property
+    def output_box(self) -> tuple[int, int]:
+        """The rows and the bytes of a row that TMA stores at once."""
+        return BOX_ROWS, self.epilogue.row_bytes
+
     @functools.cached_property
     def producer(self) -> Producer:
         return Producer(self.tile, self.parts)
@@ -165,7 +193,10 @@ class Sm90Gemm:
         parts = (self.pipeline, *producer.regions[:2], producer.weights, mma, self.acc)
         if decoder.uses_bases:
             return W4A8Mainloop(
-                *parts, None, producer.channel_scales, Stash(self.acc.count, tile.scratch_start)
+                *parts,
+                None,
+                producer.channel_scales,
+                Stash(self.acc.count, tile.scratch_start, self.is_staged),
             )
         if tile.decodes_ahead and tile.k_tiles == 2 * tile.split_k and not promotion:
             return OverlappingMainloop(*parts, None)
@@ -193,4 +224,5 @@ class Sm90Gemm:
 
     @property
     def writer(self) -> TileWriter:
-        return TileWriter(self.parts.epilogue, self.tile.m, self.parts.has_token_scales)
+        fields = self.epilogue, self.tile.m, self.parts.has_token_scales
+        return StagedWriter(*fields, self.tile.scratch_start) if self.is_staged else TileWriter(*fields)

@@ -9,10 +9,9 @@ Of each 16 channels a thread has four neighbours, and its eight sums for two tok
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import numpy as np
-from numba import int32
 
 from numbafp4.arithmetic.primitives import Float, Int, float_of, i32, minimum
 from numbafp4.device.ptx import asynchronous as tma
@@ -21,33 +20,17 @@ from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.mma import Multiply
 from numbafp4.device.ptx.warp import from_lane, sync_warp
 from numbafp4.device.specialise import device, inline, registers, unrolled
-from numbafp4.kernels.gemm.epilogues import FloatEpilogue, Target, bias_at
+from numbafp4.kernels.gemm.epilogues import Target, bias_at
 from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES, WARP_N
 from numbafp4.kernels.gemm.loaders import swizzled
 from numbafp4.kernels.gemm.pipeline import Slot, first_slot
 from numbafp4.kernels.gemm.problem import Params, Role, Work
 from numbafp4.kernels.gemm.scaling import ONES, token_place
 from numbafp4.kernels.gemm.sm90 import Sm90Gemm
-from numbafp4.runtime.kernel import Address, TensorMap
 
-BOX_ROWS = 16
+_BOX_ROWS = 16
 _SLICE_ROWS, _SLICE_SUMS, _CHANNELS = 64, 64, 2 * ATOM_N
-_BOX_BYTES = BOX_ROWS * 2 * ATOM_N
-
-
-class MappedOutput(NamedTuple):
-    address: Address
-    bias: Address
-    bias_dtype: int32
-    bias_pitch: int32
-    matrix: TensorMap
-
-
-@dataclass(frozen=True)
-class BulkEpilogue(FloatEpilogue):
-    """Has TMA store a warp's rows from shared memory, under the next tile's multiplies."""
-
-    params: ClassVar = MappedOutput
+_BOX_BYTES = _BOX_ROWS * 2 * ATOM_N
 
 
 @inline
@@ -141,15 +124,15 @@ class BlockScaledGemm(Sm90Gemm):
         tma.wait_for_stores()
         sync_warp()
         for slice in unrolled(self.slices):
-            row = i32(_first_row(role, slice) + warp * BOX_ROWS)
-            if self.stores_in_bulk and row + BOX_ROWS <= work.rows:
+            row = i32(_first_row(role, slice) + warp * _BOX_ROWS)
+            if self.is_staged and row + _BOX_ROWS <= work.rows:
                 self.store_in_bulk(params, work, row, role.thread & 31, totals, slice)
             elif row < work.rows:
                 self.store_directly(params, work, row, role.thread & 31, totals, slice)
 
     @device
     def store_in_bulk(self, params: Params, work: Work, row: Int, lane: Int, totals: Any, slice: int) -> None:
-        boxes = i32(shared_base() + self.tile.scratch_start + row * (2 * _BOX_BYTES // BOX_ROWS))
+        boxes = i32(shared_base() + self.tile.scratch_start + row * (2 * _BOX_BYTES // _BOX_ROWS))
         for fragment in unrolled(_CHANNELS // WARP_N):
             for token in unrolled(2):
                 pairs = tuple(_pair(totals, slice, fragment, token, i) for i in unrolled(2))
@@ -185,8 +168,13 @@ class BlockScaledGemm(Sm90Gemm):
         return self.tile.m // (2 * _SLICE_ROWS)
 
     @property
-    def stores_in_bulk(self) -> bool:
-        return isinstance(self.parts.epilogue, BulkEpilogue)
+    def is_staged(self) -> bool:
+        """Each warp stages its own rows, so a cluster may split K too."""
+        return self.parts.has_aligned_rows
+
+    @property
+    def output_box(self) -> tuple[int, int]:
+        return _BOX_ROWS, self.epilogue.row_bytes
 
     @property
     def types(self) -> Multiply:

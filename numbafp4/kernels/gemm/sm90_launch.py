@@ -4,13 +4,13 @@ import dataclasses
 
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.kernels.gemm.decoders import RawBytes
-from numbafp4.kernels.gemm.epilogues import FloatEpilogue
+from numbafp4.kernels.gemm.epilogues import FloatEpilogue, MappedOutput
 from numbafp4.kernels.gemm.guesses import most_m_blocks, rounded_rows
 from numbafp4.kernels.gemm.loaders import Boxes, IndexedRows
-from numbafp4.kernels.gemm.plan import Plan
+from numbafp4.kernels.gemm.plan import EPILOGUES, Plan
 from numbafp4.kernels.gemm.scaling import Promotion
 from numbafp4.kernels.gemm.sm90 import Sm90Gemm, sm90_gemm
-from numbafp4.kernels.gemm.sm90_blocks import BOX_ROWS, BlockScaledGemm, BulkEpilogue, MappedOutput
+from numbafp4.kernels.gemm.sm90_blocks import BlockScaledGemm
 from numbafp4.kernels.gemm.sm90_costs import Sizes, choose_tile, whole_splits
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, fitted
 from numbafp4.runtime.kernel import Kernel, TensorMap
@@ -20,7 +20,16 @@ DESCRIPTION = "the Hopper kernel (TMA and wgmma)"
 
 
 def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int = 1) -> None:
-    parts, params, product = _token_major(plan) if _suits_token_major(plan, forced) else plan
+    (parts, params, product), out = plan, plan.product.out
+    pitch = out.shape[-1] * out.dtype.itemsize
+    is_aligned = (
+        type(parts.epilogue) in EPILOGUES.values()
+        and out.dtype.itemsize == 2
+        and not (out.pointer | pitch) % 16
+    )
+    parts = dataclasses.replace(
+        parts, has_aligned_rows=is_aligned, is_token_major=_suits_token_major(plan, forced)
+    )
     x, problem, blocks = params.x, params.problem, queue.gpu.multiprocessors
     if forced is None:
         sizes = Sizes(rounded_rows(problem.rows), problem.experts, problem.n_blocks, problem.k_tiles, blocks)
@@ -39,7 +48,11 @@ def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int
     if splits > 1 and not tile.is_serial:
         m_blocks = most_m_blocks(problem.rows, problem.experts, tile.m)
         cluster, blocks = splits, splits * m_blocks * ceil_div(problem.n_blocks, tile.n_blocks)
-    kernel = Kernel(sm90_gemm, (BlockScaledGemm if parts.is_token_major else Sm90Gemm)(tile, parts))
+    spec = (BlockScaledGemm if parts.is_token_major else Sm90Gemm)(tile, parts)
+    if spec.is_staged:
+        matrix = TensorMap(out, problem.rows, out.shape[-1], pitch, *spec.output_box)
+        params = params._replace(out=MappedOutput._make((*params.out, matrix)))
+    kernel = Kernel(sm90_gemm, spec)
     queue.launch(
         kernel,
         blocks,
@@ -60,13 +73,3 @@ def _suits_token_major(plan: Plan, forced: Sm90Tile | None) -> bool:
         and plan.product.layout.is_level
         and has_slices
     )
-
-
-def _token_major(plan: Plan) -> Plan:
-    (parts, params, product), out = plan, plan.product.out
-    parts, pitch = dataclasses.replace(parts, is_token_major=True), product.n * out.dtype.itemsize
-    if out.dtype.itemsize == 2 and not (out.pointer | pitch) % 16:
-        matrix = TensorMap(out, product.rows, product.n, pitch, BOX_ROWS)
-        parts = dataclasses.replace(parts, epilogue=BulkEpilogue(*dataclasses.astuple(parts.epilogue)))
-        params = params._replace(out=MappedOutput._make((*params.out, matrix)))
-    return Plan(parts, params, product)

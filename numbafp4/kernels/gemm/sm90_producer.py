@@ -176,7 +176,7 @@ class Producer:
     def x(self) -> Any:
         tile = self.tile
         if self.parts.gathers_rows:
-            return GatheredTokens(tile.m, ".L2::256B" if tile.box_rows == 96 else "")
+            return GatheredTokens(tile.m)
         return TmaTokens(tile.m <= tile.box_rows and tile.cluster == 1, tile.cluster)
 
     @property

@@ -32,6 +32,7 @@ class Sm90Tile:
     is_serial: bool = False  # it gives the sums of such a cluster by itself; a stage is one k_tile
     resident_blocks: int = 1  # with 2, the next kernel's blocks can wait beside this one's
     decodes_ahead: bool = False  # under its own multiplies, if it has two k_tiles of a stage
+    stages_output: bool = False  # for TMA to store; such a tile cannot split K
     # `fitted` sets a k_tile's bytes of these. The stages were chosen for MXFP4's weights.
     n_block_bytes: int = 2176
     channel_scale_bytes: int = 0
@@ -157,25 +158,21 @@ def fitted(tile: Sm90Tile, parts: Any) -> Sm90Tile | None:
     turns = max(round(tile.k_tiles // tile.split_k * tile.n_block_bytes / size), 1)
     sizes = {"k_tiles": turns * tile.split_k, "n_block_bytes": size}
     if parts.is_token_major:
-        sizes |= {
-            "scratch_bytes": 2 * tile.n_blocks * ATOM_N * tile.m,
-            "least_n_blocks": tile.n_blocks * tile.cluster,
-        }
+        sizes |= {"least_n_blocks": tile.n_blocks * tile.cluster}
+    if parts.decoder.uses_bases or (parts.has_aligned_rows and (tile.stages_output or parts.is_token_major)):
+        sizes |= {"scratch_bytes": 2 * tile.consumers * ATOM_N * tile.m}
     if promotion:
         channels, tokens = tile.n_blocks * ATOM_N * promotion.by_channel, tile.m * promotion.by_token
         sizes |= {"channel_scale_bytes": 4 * channels, "token_scale_bytes": 4 * tokens}
     elif parts.decoder.uses_bases:
-        sizes |= {
-            "channel_scale_bytes": 4 * tile.n_blocks * ATOM_N,
-            "scratch_bytes": 2 * tile.consumers * ATOM_N * tile.m,
-        }
+        sizes |= {"channel_scale_bytes": 4 * tile.n_blocks * ATOM_N}
     elif types.is_integer:  # its wgmma has only these widths
         sizes |= {"m_step": max(tile.m_step, 16)}
     tile = dataclasses.replace(tile, **sizes)  # type: ignore[arg-type]
     while tile.resident_blocks * (tile.shared_bytes + _RESERVED_BYTES) > _SHARED_BYTES and tile.stages > 1:
         tile = dataclasses.replace(tile, stages=tile.stages - 1)
     has_room = tile.stages > 1 and tile.registers_needed(parts) <= tile.most_registers
-    return tile if has_room and not (parts.gathers_rows and tile.cluster > 1) else None
+    return tile if has_room and not (parts.gathers_rows and (tile.cluster > 1 or tile.m % 32)) else None
 
 
 def candidates(parts: Any, batch_invariant: bool) -> list[Sm90Tile]:

@@ -18,6 +18,7 @@ from numbafp4.kernels.gemm.loaders import swizzled
 from numbafp4.kernels.gemm.pipeline import Slot
 from numbafp4.kernels.gemm.problem import Role, Work
 from numbafp4.kernels.gemm.sm90_mainloop import Mainloop
+from numbafp4.kernels.gemm.staging import reclaim
 
 # The k_tiles between promotions. Each rounds the totals, so their number is limited too.
 INTERVAL, LONGEST_K = 8, 1 << 15
@@ -35,6 +36,7 @@ class Stash:
 
     count: int
     offset: int
+    holds_output: bool  # between tiles
 
     @device
     def address(self, group: int) -> Int:
@@ -102,6 +104,8 @@ class W4A8Mainloop(Mainloop):
                 if promotions:
                     self.stash.promote(acc, False)
                 else:
+                    if self.stash.holds_output:
+                        reclaim(role)
                     self.stash.promote(acc, True)
                 due, promotions, restarts = i32(due - interval), i32(1), i32(1)
         if promotions:

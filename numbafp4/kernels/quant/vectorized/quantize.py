@@ -173,7 +173,7 @@ class QuantizeTiles:
     @property
     def launch_config(self) -> LaunchConfig:
         config = self.source.launch_config
-        return config._replace(resident_blocks=2) if self.writer.recipe.candidates else config
+        return config
 
     @property
     def scale_height(self) -> int:
