@@ -1,6 +1,7 @@
 """The tensor-core kernels assemble without spills, and hold the instructions that they should."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -9,10 +10,12 @@ from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.kernels.gemm import sm80, sm80_tiles, sm90, sm90_tiles
+from numbafp4.kernels.gemm.e5m2_decoder import W4A8
 from numbafp4.kernels.gemm.epilogues import FloatEpilogue, GptOssEpilogue, IntegerEpilogue, SwigluEpilogue
 from numbafp4.kernels.gemm.layout import layout_of
 from numbafp4.kernels.gemm.plan import Parts, decoder_for
 from numbafp4.kernels.gemm.scaling import Promotion
+from numbafp4.kernels.gemm.sm90_blocks import BlockScaledGemm
 from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.modular.engines import DIGITS
 from numbafp4.runtime import toolchain
@@ -30,30 +33,38 @@ def parts_of(name, types=BF16, epilogue=FloatEpilogue, dtype=BFLOAT16, packs=Tru
     format = nf.get_format(name)
     layout = layout_of(Blocking(format, (1, 64, 1024), format.block, False))
     scales_follow = promotion in (None, Promotion())
-    output = epilogue(dtype, layout.spans > 0 and scales_follow, packs and dtype != FLOAT32)
+    output = epilogue(
+        dtype, (layout.spans > 0 and scales_follow) or types == W4A8, packs and dtype != FLOAT32
+    )
     has_token_scales = scales_follow and types != BF16 and types.scale != "e8m0"
     return Parts(decoder_for(layout.codes, types), output, promotion, has_token_scales)
 
 
-# Each with the Hopper tile on which it is assembled by default: every tile, and the tightest for registers.
+BLOCKS = Promotion(by_channel=True, by_token=True)
+# Each with the Hopper tile's n_blocks and m on which it is assembled by default: the tightest for registers.
 PARTS = [
-    (parts_of("mxfp4"), 8),
-    (parts_of("mxfp4", packs=False), 0),
-    (parts_of("mxfp4", dtype=FLOAT16), 1),
-    (parts_of("mxfp4", dtype=FLOAT16, packs=False), 2),
-    (parts_of("mxfp4", dtype=FLOAT32), 4),
-    (parts_of("nvfp4", epilogue=GptOssEpilogue), 5),
-    (parts_of("mxfp4", epilogue=SwigluEpilogue), 7),
-    (parts_of("fp8", Multiply("e4m3", "e5m2"), promotion=Promotion()), 9),
-    (parts_of("fp8", FP8_PAIR, promotion=Promotion(by_channel=True, by_token=True)), 9),
-    (parts_of("fp8", promotion=Promotion(by_channel=True, span_shift=1)), 6),
-    (parts_of("nvfp4_e0m3"), 3),
-    (parts_of("mxfp6_e3m2"), 0),
-    (parts_of("mxfp8"), 8),
-    (Parts(decoder_for(DIGITS, Multiply("s8", "s8")), IntegerEpilogue(reduces=True)), 8),
-    (Parts(decoder_for(DIGITS, Multiply("u8", "u8")), IntegerEpilogue(reduces=False)), 5),
+    (parts_of("mxfp4"), (3, 192)),
+    (parts_of("mxfp4", dtype=FLOAT16, packs=False), (1, 32)),
+    (parts_of("mxfp4", dtype=FLOAT32), (3, 128)),
+    (parts_of("nvfp4", epilogue=GptOssEpilogue), (2, 256)),
+    (parts_of("mxfp4", epilogue=SwigluEpilogue), (4, 96)),
+    (parts_of("fp8", Multiply("e4m3", "e5m2"), promotion=Promotion()), (2, 192)),
+    (parts_of("fp8", FP8_PAIR, promotion=BLOCKS), (2, 192)),
+    (parts_of("fp8", promotion=Promotion(by_channel=True, span_shift=1)), (3, 96)),
+    (parts_of("nvfp4_e0m3"), (4, 32)),
+    (parts_of("mxfp6_e3m2"), (1, 64)),
+    (parts_of("mxfp8"), (2, 16)),
+    (Parts(decoder_for(DIGITS, Multiply("s8", "s8")), IntegerEpilogue(reduces=True)), (3, 192)),
+    (Parts(decoder_for(DIGITS, Multiply("u8", "u8")), IntegerEpilogue(reduces=False)), (3, 16)),
 ]
-SM90_TILES = sm90_tiles.TILES + sm90_tiles.PROMOTING_TILES
+HOPPER_PARTS = [
+    (replace(parts_of("mxfp4", epilogue=GptOssEpilogue), gathers_rows=True), (3, 192)),
+    (replace(parts_of("mxfp4", W4A8, SwigluEpilogue), has_aligned_rows=True), (3, 192)),
+    (
+        replace(parts_of("fp8", FP8_PAIR, promotion=BLOCKS), has_aligned_rows=True, is_token_major=True),
+        (2, 256),
+    ),
+]
 
 
 def sm80_cases(parts, architectures, turn):
@@ -72,14 +83,14 @@ def sm80_cases(parts, architectures, turn):
 @pytest.mark.parametrize(
     ("tile", "parts"),
     [
-        pytest.param(fitted, parts, marks=() if turn == usual else exhaustive)
-        for turn, tile in enumerate(SM90_TILES)
-        for parts, usual in PARTS
-        if (fitted := sm90_tiles.fitted(tile, parts)) or turn == usual
+        pytest.param(tile, parts, marks=() if (tile.n_blocks, tile.m) == usual else exhaustive)
+        for parts, usual in PARTS + HOPPER_PARTS
+        for tile in dict.fromkeys(sm90_tiles.candidates(parts, False) + sm90_tiles.candidates(parts, True))
     ],
 )
 def test_the_hopper_kernel(tile, parts, tmp_path):
-    _, cubin, report = assembled(Kernel(sm90.sm90_gemm, sm90.Sm90Gemm(tile, parts)), "sm_90a")
+    spec = (BlockScaledGemm if parts.is_token_major else sm90.Sm90Gemm)(tile, parts)
+    _, cubin, report = assembled(Kernel(sm90.sm90_gemm, spec), "sm_90a")
     sass, types = disassembled(cubin, tmp_path), parts.decoder.types
     assert tile.shared_bytes <= 227 << 10
     assert " 0 bytes stack frame, 0 bytes spill stores" in report
@@ -88,7 +99,7 @@ def test_the_hopper_kernel(tile, parts, tmp_path):
     multiplies = re.findall(
         r"HGMMA.*" if types == BF16 else r"IGMMA.*" if types.is_integer else r"QGMMA.*", sass
     )
-    assert len(multiplies) == 4 * sum("gsb0" in line for line in multiplies) > 0
+    assert len(multiplies) == 4 * (1 + parts.is_token_major) * sum("gsb0" in line for line in multiplies) > 0
 
 
 @pytest.mark.parametrize(

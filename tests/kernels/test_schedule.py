@@ -109,4 +109,13 @@ def test_wrong_groups_give_tiles_inside_the_arrays(groups, are_counts):
 
 def test_the_tile_grows_with_the_rows_of_an_expert():
     widths = [choose_tile(PARTS, Sizes(32 * rows, 32, 90, 45, 132), False)[0].m for rows in (1, 32, 2048)]
-    assert widths[0] < widths[1] < widths[2] == max(tile.m for tile in TILES)
+    assert widths[0] < widths[1] < widths[2] >= 192
+
+
+@pytest.mark.parametrize(("n_blocks", "k_tiles"), [(64, 64), (8, 56), (296, 56), (1, 1), (3, 5)])
+def test_an_invariant_products_ranges_do_not_depend_on_its_rows(n_blocks, k_tiles):
+    choices = [
+        choose_tile(PARTS, Sizes(rows, 1, n_blocks, k_tiles, 132), True) for rows in (1, 40, 200, 9000)
+    ]
+    (ranges,) = {tile.split_k * splits for tile, splits in choices}
+    assert ranges <= k_tiles

@@ -32,6 +32,10 @@ STAGED = dataclasses.replace(SMALL, stages_output=True)
 SMALL_PAIR = dataclasses.replace(SMALL, cluster=2)
 
 
+def tile_of(n_blocks, m):
+    return next(tile for tile in TILES if (tile.n_blocks, tile.m) == (n_blocks, m))
+
+
 def on_models(tile, x, q, counts, multiprocessors=2, splits=1, **options):
     with modelled("sm_90a", True, multiprocessors) as queue, dispatch.forced(tile, splits=splits):
         y = nf.grouped_gemm(x, q, counts=counts, device="cuda", **options)
@@ -52,10 +56,9 @@ def check(rng, tile, counts, n, k, weights=("mxfp4",), activations=None, **optio
         (SMALL, [40, 0, 3], 5, 170),
         (dataclasses.replace(SMALL, k_tiles=2, decodes_ahead=True), [3], 5, 170),
         (dataclasses.replace(SMALL, k_tiles=4, split_k=2, decodes_ahead=True), [1], 5, 400),
-        (TILES[0], [3], 7, 330),
-        (TILES[3], [20], 131, 130),
-        (TILES[5], [35], 66, 130),
-        (TILES[8], [100], 9, 70),
+        (tile_of(1, 16), [3], 7, 330),
+        (tile_of(4, 32), [20], 131, 130),
+        (tile_of(3, 192), [100], 9, 70),
         *[pytest.param(tile, [tile.m + 9, 1], 300, 1800, marks=pytest.mark.exhaustive) for tile in TILES],
     ],
 )
@@ -68,10 +71,10 @@ def test_tiles(rng, tile, counts, n, k):
     [
         (SMALL, 3, ("nvfp4",), None),
         (SMALL, 3, ("fp8", (2, 128)), None),
-        (SMALL, 3, ("mxfp4",), ("fp8", 128)),
+        (dataclasses.replace(SMALL, k_tiles=2, split_k=2), 3, ("mxfp4",), ("fp8", 128)),
         (SMALL_PAIR, 3, ("fp8_e5m2", "row"), ("fp8", "row")),
         (SMALL_PAIR, 67, ("fp8", 128), ("fp8_e5m2", 128)),
-        (PROMOTING_TILES[0], 67, ("fp8", (64, 128)), ("fp8", 128)),
+        (PROMOTING_TILES[-1], 67, ("fp8", (64, 128)), ("fp8", 128)),
     ],
 )
 def test_other_decoders_and_scales(rng, tile, n, weights, activations):
@@ -81,7 +84,7 @@ def test_other_decoders_and_scales(rng, tile, n, weights, activations):
 @pytest.mark.parametrize(("n_blocks", "split_k", "splits", "counts"), [(1, 2, 3, [3]), (2, 1, 2, [1, 0, 2])])
 def test_a_cluster_splits_k(rng, n_blocks, split_k, splits, counts):
     tile = Sm90Tile(n_blocks, 16, 16, 16, split_k, stages=2, split_k=split_k, most_splits=3)
-    check(rng, tile, counts, 66 if split_k == 1 else 50, 300, splits=splits)
+    check(rng, tile, counts, 66 if split_k == 1 else 50, 430 if split_k > 1 else 170, splits=splits)
 
 
 @pytest.mark.parametrize(("activations", "k"), [(None, 70), (("fp8", "row"), 70)])
@@ -105,13 +108,31 @@ def test_staged_activations_equal_stored_ones(rng, activation):
     assert results[0] == results[1]
 
 
+def test_an_idle_warpgroup_skips_each_range_of_a_serial_tile(rng):
+    check(
+        rng,
+        Sm90Tile(2, 16, 16, 16, k_tiles=2, stages=2, is_serial=True),
+        [1, 1],
+        3,
+        200,
+        splits=3,
+        multiprocessors=1,
+    )
+
+
 def test_summing_in_turn_gives_a_clusters_bits(rng):
     q, x = nf.quantize(rng.standard_normal((1, 20, 380)), "mxfp4"), rng.standard_normal((2, 380), np.float32)
-    together, in_turn, whole = (
-        on_models(dataclasses.replace(SMALL, **fields), x * np.logspace(-3, 3, 380), q, [2], 1, splits)
-        for fields, splits in [({"most_splits": 3}, 3), ({"is_serial": True}, 3), ({}, 1)]
+    x *= rng.permutation(np.logspace(-3, 3, 380))
+    four_ranges = [
+        ({"most_splits": 4}, 4),
+        ({"most_splits": 2, "split_k": 2, "k_tiles": 2}, 2),
+        ({"is_serial": True, "k_tiles": 2, "decodes_ahead": True}, 4),
+    ]
+    *cut, whole = (
+        on_models(dataclasses.replace(SMALL, **fields), x, q, [2], 1, splits).tobytes()
+        for fields, splits in [*four_ranges, ({}, 1)]
     )
-    assert together.tobytes() == in_turn.tobytes() != whole.tobytes()
+    assert cut[0] == cut[1] == cut[2] != whole
 
 
 @pytest.mark.parametrize(
@@ -279,7 +300,7 @@ def test_a_forced_epilogue_is_never_dropped_in_silence(rng):
 @pytest.mark.parametrize(
     ("tile", "options", "message"),
     [
-        (TILES[8], {}, "does not fit"),
+        (tile_of(3, 192), {}, "does not fit"),
         (sm80_tiles.TILES[5], {}, "does not fit"),
         (dataclasses.replace(SMALL, k_tiles=64), {}, "does not fit"),
         (SMALL, {"compute_dtype": np.float32}, "is forced, but only"),

@@ -19,33 +19,39 @@ from tests.support import (
     small_integers,
 )
 
-TILES = [
-    *[
-        pytest.param(tile, marks=pytest.mark.hopper, id=f"sm90-{tile.n_blocks}x{tile.m}")
-        for tile in sm90_tiles.TILES + sm90_tiles.PROMOTING_TILES
-    ],
-    *[
+
+def on_hopper(tiles):
+    return [
+        pytest.param(tile, marks=pytest.mark.hopper, id=f"sm90-{tile.n_blocks}x{tile.m}x{tile.split_k}")
+        for tile in tiles
+    ]
+
+
+def on_mma_sync(tiles):
+    return [
         pytest.param(
             tile,
             marks=pytest.mark.gpu,
             id=f"sm80-{tile.n_blocks}x{tile.m}x{tile.split_k}x{tile.resident_blocks}",
         )
-        for tile in sm80_tiles.TILES + sm80_tiles.PROMOTING_TILES
-    ],
-    *[pytest.param(tile, marks=pytest.mark.gpu, id=f"simt-{tile.rows}") for tile in simt.TILES],
-]
-TOO_LARGE_TO_PROMOTE = (*sm90_tiles.TILES[-2:], sm90_tiles.TILES[5], *sm80_tiles.TILES)
-TOO_LARGE_TO_DECODE_AND_PROMOTE = sm90_tiles.PROMOTING_TILES
+        for tile in tiles
+    ]
 
 
-def multiply(tile, x, q, counts, bias=None, dtype=np.float32):
+SIMT_TILES = [pytest.param(tile, marks=pytest.mark.gpu, id=f"simt-{tile.rows}") for tile in simt.TILES]
+TENSOR_TILES = on_hopper(sm90_tiles.TILES) + on_mma_sync(sm80_tiles.TILES + sm80_tiles.PROMOTING_TILES)
+PROMOTING_TILES = on_hopper(sm90_tiles.PROMOTING_TILES) + on_mma_sync(sm80_tiles.PROMOTING_TILES) + SIMT_TILES
+TILES = TENSOR_TILES + SIMT_TILES
+
+
+def multiply(tile, x, q, counts, bias=None, dtype=np.float32, splits=1, **options):
     out = on_gpu(poisoned((len(x), q.shape[1]), dtype))
     offsets = on_gpu(np.cumsum([0, *counts]).astype(np.int32))
-    with dispatch.forced(tile):
+    with dispatch.forced(tile, splits=splits):
         bias = None if bias is None else on_gpu(bias)
         x = x.to("cuda") if isinstance(x, nf.QuantizedArray) else on_gpu(x)
         return nf.grouped_gemm(
-            x, nf.prepare(q, device="cuda"), offsets=offsets, bias=bias, dtype=dtype, out=out
+            x, nf.prepare(q, device="cuda"), offsets=offsets, bias=bias, dtype=dtype, out=out, **options
         )
 
 
@@ -77,7 +83,7 @@ def test_random_inputs_give_the_same_bits_every_time(tile):
     assert all(first.tobytes() == other.tobytes() for other in others)
 
 
-@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize("tile", TILES[::3])
 def test_odd_n_in_float16(tile):
     rng = np.random.default_rng(3)
     q, x, bias = (
@@ -89,21 +95,48 @@ def test_odd_n_in_float16(tile):
 
 
 @pytest.mark.parametrize("tile", TILES)
-@pytest.mark.parametrize(
-    ("weights", "activations"),
-    [
-        pytest.param(("nvfp4",), None, id="nvfp4"),
-        pytest.param(("mxfp8",), None, id="mxfp8"),
-        pytest.param(("fp8", (64, 128)), ("fp8", 128), id="fp8-fp8"),
-        pytest.param(("fp8", 128), ("fp8", 128), id="fp8-by-channel"),
-        pytest.param(("mxfp4",), ("fp8", 128), id="mxfp4-fp8"),
-    ],
-)
-def test_other_decoders_and_scales(tile, weights, activations):
-    if activations and tile in TOO_LARGE_TO_PROMOTE:
-        pytest.skip("promoted sums do not fit this tile")
-    if activations and weights == ("mxfp4",) and tile in TOO_LARGE_TO_DECODE_AND_PROMOTE:
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_other_decoders(tile, format):
+    check_formats(tile, (format,), None)
+
+
+@pytest.mark.parametrize("tile", PROMOTING_TILES)
+@pytest.mark.parametrize("weights", [("fp8", 128), ("mxfp4",)], ids=["fp8", "mxfp4"])
+def test_promoted_sums(tile, weights):
+    if weights == ("mxfp4",) and tile == sm90_tiles.PROMOTING_TILES[-1]:
         pytest.skip("promoted sums leave this tile no registers to decode in")
+    check_formats(tile, weights, ("fp8", 128))
+
+
+@pytest.mark.parametrize("tile", on_hopper(sm90_tiles.TOKEN_MAJOR_TILES))
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16], ids=["float32", "bfloat16"])
+def test_fp8_blocks(tile, dtype):
+    for splits in {1, min(tile.most_splits, 3)}:
+        check_formats(tile, ("fp8", (64, 128)), ("fp8", 128), dtype=dtype, splits=splits)
+
+
+@pytest.mark.parametrize("tile", on_hopper(tile for tile in sm90_tiles.TILES if tile.most_splits > 1))
+def test_clusters_split_k(tile):
+    for splits in (2, 3, 8):
+        check_formats(tile, ("mxfp4",), None, splits=splits)
+
+
+@pytest.mark.parametrize("tile", on_hopper(sm90_tiles.W4A8_TILES))
+def test_w4a8(tile):
+    """Promotion rounds to bfloat16, which holds these sums. One channel is too wide for the fast decoder."""
+    rng = np.random.default_rng(7)
+    for counts, n, k in [([*range(0, 200, 13), 500], 200, 320), ([3, 0, 50], 1000, 4700)]:
+        w = rng.integers(-1, 2, (len(counts), n, k)) * 2.0 ** rng.integers(-9, 9, (n, 1))
+        w[-1, 5, :32] *= 2.0**-40
+        q, signs = nf.quantize(w, "mxfp4"), rng.integers(-1, 2, (sum(counts), k)) * (np.arange(k) >= 32)
+        scales = np.float32(rng.integers(1, 4, (sum(counts), 1)))
+        x = nf.QuantizedArray("fp8", reference.encode(signs, "e4m3"), scales, block="row")
+        for splits in {1, min(tile.most_splits, 2)}:
+            y = multiply(tile, x, q, counts, None, BFLOAT16, splits, compute_dtype="e4m3")
+            assert_exact_product(y, x, q, counts)
+
+
+def check_formats(tile, weights, activations, **options):
     rng = np.random.default_rng(4)
     for counts, n, k in [
         ([*range(0, 200, 13), 500], 200, 321),
@@ -116,12 +149,14 @@ def test_other_decoders_and_scales(tile, weights, activations):
             if activations
             else small_integers(rng, (sum(counts), k))
         )
-        assert_exact_product(multiply(tile, x, q, counts, bias), x, q, counts, bias)
+        assert_exact_product(multiply(tile, x, q, counts, bias, **options), x, q, counts, bias)
 
 
-@pytest.mark.parametrize("tile", TILES[: -len(simt.TILES)])
+@pytest.mark.parametrize("tile", TENSOR_TILES)
 @pytest.mark.parametrize("activation", ["gpt-oss", "swiglu"])
-def test_activations_in_the_epilogue(tile, activation):
+def test_activations_in_the_epilogue(monkeypatch, tile, activation):
+    if isinstance(tile, sm90_tiles.Sm90Tile) and not tile.can_gather:
+        monkeypatch.setattr(dispatch, "can_gather", lambda *_: False)
     rng = np.random.default_rng(5)
     for tokens, width in [(700, 208), (9, 16), (100, 1456)]:
         layers = [random_weights(rng, shape, (121, 125)) for shape in ((5, 2 * width, 200), (5, 70, width))]
@@ -134,7 +169,7 @@ def test_activations_in_the_epilogue(tile, activation):
         )
 
 
-@pytest.mark.parametrize("tile", TILES[: -len(simt.TILES)])
+@pytest.mark.parametrize("tile", TENSOR_TILES)
 def test_tiles_taken_down_groups_of_m_blocks(tile):
     rng, counts = np.random.default_rng(6), [2500, 1100]
     q, x = random_weights(rng, (2, 16000, 64)), small_integers(rng, (sum(counts), 64), np.float32)

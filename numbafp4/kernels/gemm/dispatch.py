@@ -79,9 +79,10 @@ def can_fuse(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Compu
 def can_gather(gpu: GPU, x: DeviceArray, weights: Weights, compute: Compute, rows: int) -> bool:
     """Say whether the product should fetch its own rows. With few of them, a sorted copy costs less."""
     layout = layout_of(weights.blocking)
-    is_plain = compute.dtype == BFLOAT16 and layout.spans <= 1 and rows >= _GATHERED_ROWS * layout.experts
+    is_plain = compute.dtype == BFLOAT16 and layout.spans <= 1 and layout.experts > 1
     return (
         is_plain
+        and rows >= _GATHERED_ROWS * layout.experts
         and x.shape[-1] % 8 == 0
         and x.size < 1 << 33
         and family_of(gpu, x, weights, compute) is sm90_launch

@@ -30,7 +30,7 @@ def expected_m_blocks(rows: int, experts: int, m: int, is_even: bool = False) ->
     """Guess the m_blocks of at most `m` rows. With even routing, experts differ only by chance."""
     busy = busy_experts(rows, experts)
     mean, chance = rows / busy, math.sqrt(busy / rows)
-    multiples = ((1 - chance, 0.25), (1, 0.5), (1 + chance, 0.25)) if is_even else _SIZES
+    multiples = [(1 + step * chance, 0.25) for step in (-1, -0.3, 0.3, 1)] if is_even else _SIZES
     sizes = [(max(mean * multiple, 1), busy * share) for multiple, share in multiples]
     return [
         (count * math.ceil(size / m), size / math.ceil(size / m))

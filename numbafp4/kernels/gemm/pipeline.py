@@ -15,8 +15,9 @@ from numbafp4.device.ptx import cluster
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.warp import block_index, from_lane, sync_warp
 from numbafp4.device.specialise import device, inline
-from numbafp4.kernels.gemm.problem import WARPGROUP, Problem, Work, k_share
+from numbafp4.kernels.gemm.problem import WARPGROUP, Problem, Work, k_cut, k_share
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile
+from numbafp4.kernels.grid import udiv
 
 
 class Slot(NamedTuple):
@@ -104,4 +105,19 @@ class Pipeline:
         # Read from one lane, so that the compiler knows that the warp agrees on each branch.
         rows, n_blocks = from_lane(shape >> 8, 0), from_lane(shape & 0xFF, 0)
         work = Work(expert, row, rows, n_block, n_blocks, i32(0), problem.k_tiles, i32(0))
-        return k_share(work, cluster.cluster_rank(), problem.splits) if self.tile.most_splits > 1 else work
+        return self.own_k(work, problem) if self.tile.most_splits > 1 else work
+
+    @device
+    def own_k(self, work: Work, problem: Problem) -> Work:
+        return k_share(work, cluster.cluster_rank(), problem.splits, self.tile.split_k)
+
+    @device
+    def k_tile_at(self, work: Work, first: Int, index: int) -> Int:
+        """Return one of a stage's k_tiles, which come from the ranges of `split_k` in turn.
+
+        `first` is `work.k_start` plus all that earlier stages held.
+        """
+        ways = self.tile.split_k
+        if ways == 1:
+            return i32(first + index)
+        return i32(k_cut(work, index % ways, ways) + udiv(first - work.k_start, ways) + index // ways)

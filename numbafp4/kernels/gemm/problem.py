@@ -7,7 +7,7 @@ from numba import int32
 from numbafp4.arithmetic.primitives import Int, i32, minimum
 from numbafp4.device.specialise import inline
 from numbafp4.kernels.gemm.layout import ATOM_N
-from numbafp4.kernels.grid import ceil_udiv
+from numbafp4.kernels.grid import udiv
 from numbafp4.runtime.kernel import Address
 
 WARPGROUP = 128
@@ -26,7 +26,7 @@ class Problem(NamedTuple):
     k_atoms: int32  # that are stored
     k_tiles: int32
     group_m: int32  # m_blocks that tiles go down before they move along N
-    splits: int32 = 1  # ranges of K that are summed apart, and then added in order
+    splits: int32 = 1  # shares of K that are summed apart, and then added in order
 
 
 class Fp32Scales(NamedTuple):
@@ -72,11 +72,18 @@ class Role(NamedTuple):
 
 
 @inline
-def k_share(work: Work, split: Int, ways: Int) -> Work:
-    """Return the tile with one of `ways` ranges of its k_tiles. The last ranges may be short, or empty."""
-    share = ceil_udiv(work.k_end - work.k_start, ways)
-    start = i32(work.k_start + split * share)
-    end = minimum(start + share, work.k_end)
+def k_cut(work: Work, way: Int, ways: Int) -> Int:
+    """Return where one of `ways` ranges of the k_tiles starts. The first few are longer by one."""
+    size = i32(work.k_end - work.k_start)
+    least = udiv(size, ways)
+    return i32(work.k_start + way * least + minimum(way, size - least * ways))
+
+
+@inline
+def k_share(work: Work, split: Int, splits: Int, ways_each: int) -> Work:
+    """Return the tile with one of `splits` runs of ranges, which may be empty."""
+    first, ways = i32(split * ways_each), i32(splits * ways_each)
+    start, end = k_cut(work, first, ways), k_cut(work, i32(first + ways_each), ways)
     return Work(work.expert, work.row, work.rows, work.n_block, work.n_blocks, start, end, work.is_read_once)
 
 

@@ -111,7 +111,7 @@ class TokenScaleLoader:
         tile, runs = self.pipeline.tile, self.runs_of(32)
         own = registers(tile.k_tiles * runs, np.float32)
         for i in unrolled(tile.k_tiles):
-            span = minimum(k_tile + i, work.k_end - 1) >> self.span_shift
+            span = minimum(self.pipeline.k_tile_at(work, k_tile, i), work.k_end - 1) >> self.span_shift
             for run in unrolled(runs):
                 own[i * runs + run] = token_scale(params, span, work.row + lane + 32 * run)
         self.pipeline.acquire(slot)

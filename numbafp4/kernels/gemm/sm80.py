@@ -54,7 +54,7 @@ def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
             break
         place = _moved_down(work, split * problem.rows)
         targets = tuple(spec.epilogue.aim(params, place, i, thread) for i in unrolled(tile.n_blocks))
-        share = k_share(k_share(work, split, problem.splits), role.split, tile.split_k)
+        share = k_share(work, i32(split * tile.split_k + role.split), i32(problem.splits * tile.split_k), 1)
         spec.acc.clear(acc)
         if spec.special_mainloop and has_special_values:
             spec.special_mainloop.run(params, share, role, acc)

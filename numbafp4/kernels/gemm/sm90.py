@@ -84,7 +84,9 @@ class Sm90Gemm:
             if work.rows == 0:
                 break
             if role.n_block >= work.n_blocks:
-                slot = self.skip_tile(work, role, slot)
+                ranges = problem.splits if self.tile.is_serial else 1
+                for split in range(ranges):
+                    slot = self.skip_tile(k_share(work, split, ranges, 1), role, slot)
                 continue
             target = epilogue.aim(params, work, role.n_block, role.thread)
             held = () if self.is_short_of_registers else self.writer.token_scales(params, work, role.thread)
@@ -92,11 +94,7 @@ class Sm90Gemm:
                 slot = self.sum_in_turn(problem, work, role, slot, header, acc)
             else:
                 slot = self.sum_range(work, role, slot, header, acc)
-            if self.tile.split_k > 1:
-                self.split_k.reduce(acc, role)
-            has_sums = role.split == 0
-            if self.cluster_split_k and problem.splits > 1 and has_sums:
-                has_sums = self.cluster_split_k.reduce(acc, role, problem.splits)
+            has_sums = self.reduce(acc, role, problem.splits)
             if self.is_short_of_registers:  # the loop had none to keep these in
                 target = epilogue.aim(params, work, role.n_block, role.thread)
             scales = (
@@ -107,6 +105,15 @@ class Sm90Gemm:
             sync_warp()  # proves convergence after guarded stores, which keeps the slot in uniform registers
         if self.is_staged:
             tma.wait_for_stores()
+
+    @device
+    def reduce(self, acc: Any, role: Role, splits: Int) -> bool:
+        """Add up the ranges of K, from first to last. Say whether this warp then has the totals."""
+        if self.cluster_split_k and splits > 1:
+            return self.cluster_split_k.reduce(acc, role, splits)
+        if self.tile.split_k > 1:
+            self.split_k.reduce(acc, role)
+        return role.split == 0
 
     @device
     def sum_range(self, work: Work, role: Role, slot: Slot, has_special_values: Int, acc: Any) -> Slot:
@@ -122,7 +129,7 @@ class Sm90Gemm:
         acc = registers(self.acc.count, self.acc.dtype)
         self.acc.clear(totals)
         for split in range(problem.splits):
-            slot = self.sum_range(k_share(work, split, problem.splits), role, slot, header, acc)
+            slot = self.sum_range(k_share(work, split, problem.splits, 1), role, slot, header, acc)
             for i in unrolled(self.acc.count):
                 totals[i] += acc[i]
         return slot

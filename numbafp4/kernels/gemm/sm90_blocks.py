@@ -64,10 +64,7 @@ class BlockScaledGemm(Sm90Gemm):
                 continue
             self.start_from_bias(params, work, role, totals)
             slot = self.sum_k_tiles(work, role, slot, totals)
-            has_sums = True
-            if self.cluster_split_k and problem.splits > 1:
-                has_sums = self.cluster_split_k.reduce(totals, role, problem.splits)
-            if has_sums:
+            if self.reduce(totals, role, problem.splits):
                 self.write(params, work, role, totals)
             sync_warp()
         tma.wait_for_stores()

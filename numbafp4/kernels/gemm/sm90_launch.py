@@ -11,7 +11,7 @@ from numbafp4.kernels.gemm.plan import EPILOGUES, Plan
 from numbafp4.kernels.gemm.scaling import Promotion
 from numbafp4.kernels.gemm.sm90 import Sm90Gemm, sm90_gemm
 from numbafp4.kernels.gemm.sm90_blocks import BlockScaledGemm
-from numbafp4.kernels.gemm.sm90_costs import Sizes, choose_tile, whole_splits
+from numbafp4.kernels.gemm.sm90_costs import Sizes, choose_tile
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, fitted
 from numbafp4.runtime.kernel import Kernel, TensorMap
 from numbafp4.runtime.queue import Queue
@@ -35,7 +35,7 @@ def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int
         sizes = Sizes(rounded_rows(problem.rows), problem.experts, problem.n_blocks, problem.k_tiles, blocks)
         tile, splits = choose_tile(parts, sizes, product.compute.batch_invariant)
     else:
-        fitting, splits = fitted(forced, parts), whole_splits(problem.k_tiles, splits)
+        fitting, splits = fitted(forced, parts), min(splits, ceil_div(problem.k_tiles, forced.split_k))
         if fitting is None or not (fitting.is_serial or fitting.can_split(splits)):
             raise ValueError(f"{forced} does not fit a multiprocessor with {parts} in {splits} splits")
         tile = fitting

@@ -6,7 +6,6 @@ from typing import Any
 
 from numbafp4.arithmetic.primitives import Int, i32, minimum
 from numbafp4.device.ptx import asynchronous as tma
-from numbafp4.device.ptx.cluster import cluster_rank
 from numbafp4.device.ptx.memory import shared_base
 from numbafp4.device.ptx.warp import block_count, block_index
 from numbafp4.device.specialise import device, inline, unrolled
@@ -14,7 +13,7 @@ from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES
 from numbafp4.kernels.gemm.loaders import GatheredTokens, Source, TmaTokens, WeightRuns
 from numbafp4.kernels.gemm.pipeline import Pipeline, Region, Slot, first_slot
 from numbafp4.kernels.gemm.plan import Parts
-from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Problem, Work, k_share
+from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Problem, Work, k_cut, k_share
 from numbafp4.kernels.gemm.scaling import ChannelScaleLoader, TokenScaleLoader
 from numbafp4.kernels.gemm.scheduler import GroupedScheduler
 from numbafp4.kernels.gemm.sm90_tiles import LEAST_PRODUCER_REGISTERS, Sm90Tile
@@ -58,6 +57,11 @@ class Producer:
                     return slot
                 if self.token_scales and warp:
                     slot = self.feed_token_scales(params, work, slot, warp, lane)
+                elif self.tile.is_serial:  # each range starts a stage
+                    for split in range(problem.splits):
+                        slot = self.load_tile(
+                            params, k_share(work, split, problem.splits, 1), slot, warp, lane
+                        )
                 else:
                     slot = self.load_tile(params, work, slot, warp, lane)
                 index = i32(index + takers)
@@ -66,14 +70,17 @@ class Producer:
     def own_share(self, problem: Problem, work: Work) -> Work:
         """Return this block's part of its cluster's tile."""
         if self.tile.most_splits > 1:
-            return k_share(work, cluster_rank(), problem.splits)
+            return self.pipeline.own_k(work, problem)
         return own_half(work) if self.tile.cluster > 1 else work
 
     @device
     def prefetch(self, params: Params, work: Work) -> None:
-        k_atoms = self.parts.decoder.k_atoms
-        atoms = minimum(work.k_end * k_atoms, params.problem.k_atoms) - work.k_start * k_atoms
-        self.weights.prefetch(self.weights.source(params, work), minimum(atoms, _PREFETCHED_ATOMS))
+        k_atoms, ways = self.parts.decoder.k_atoms, self.tile.split_k
+        source, end = self.weights.source(params, work), minimum(work.k_end * k_atoms, params.problem.k_atoms)
+        for way in unrolled(ways):
+            first = i32(k_cut(work, way, ways) * k_atoms)
+            count = minimum(end - first, _PREFETCHED_ATOMS // ways)
+            self.weights.prefetch(source, i32(first - work.k_start * k_atoms), count)
 
     @device
     def load_tile(self, params: Params, work: Work, slot: Slot, warp: Int, lane: Int) -> Slot:
@@ -91,7 +98,8 @@ class Producer:
             if self.parts.gathers_rows:
                 for i in unrolled(tile.k_tiles):
                     target = self.regions[0].address(slot, i)
-                    self.x.load(params.x.rows, tokens, work.rows, k_tile + i, target, thread)
+                    own = pipeline.k_tile_at(work, k_tile, i)
+                    self.x.load(params.x.rows, tokens, work.rows, own, target, thread)
                 tma.arrive_after_copies(pipeline.full(slot))
             k_tile, slot = i32(k_tile + tile.k_tiles), pipeline.advance(slot)
         return slot
@@ -109,10 +117,11 @@ class Producer:
         tma.barrier_expect(full, count * size + scaled * work.n_blocks * 4 * ATOM_N)
         for i in unrolled(tile.k_tiles):
             if i == 0 or i < count:
+                k_tile = self.pipeline.k_tile_at(work, first, i)
                 if tile.cluster == 1 or work.n_blocks:
                     if loader and i < scaled:
-                        loader.load(params, work, first + i, scales.address(slot, i), full)
-                    atom = i32((first + i) * k_atoms)
+                        loader.load(params, work, k_tile, scales.address(slot, i), full)
+                    atom = i32(k_tile * k_atoms)
                     place = (
                         source.address + i32(atom - work.k_start * k_atoms) * source.atom_step,
                         params.problem.k_atoms - atom,
@@ -121,7 +130,7 @@ class Producer:
                         source, place, w.address(slot, i), tile.n_blocks, (full, policy)
                     )
                 if not self.parts.gathers_rows:
-                    self.x.load(params.x, work.row, rows, first + i, x.address(slot, i), full)
+                    self.x.load(params.x, work.row, rows, k_tile, x.address(slot, i), full)
 
     @device
     def feed_token_scales(self, params: Params, work: Work, slot: Slot, warp: Int, lane: Int) -> Slot:

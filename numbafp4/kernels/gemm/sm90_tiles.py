@@ -29,7 +29,7 @@ class Sm90Tile:
     split_k: int = 1
     cluster: int = 1  # a pair has the same rows, and each block copies half of them for both
     most_splits: int = 1  # a cluster of up to this many blocks may share out the tile's K
-    is_serial: bool = False  # it gives the sums of such a cluster by itself; a stage is one k_tile
+    is_serial: bool = False  # it gives the sums of such a cluster by itself
     resident_blocks: int = 1  # with 2, the next kernel's blocks can wait beside this one's
     decodes_ahead: bool = False  # under its own multiplies, if it has two k_tiles of a stage
     stages_output: bool = False  # for TMA to store; such a tile cannot split K
@@ -102,9 +102,13 @@ class Sm90Tile:
         """A stage has room for the sums of this many."""
         return self.operand_bytes // (WARP_N * self.m * 4)
 
+    @property
+    def can_gather(self) -> bool:
+        return self.cluster == 1 and self.m % 32 == 0 and len(self.widths) > 2
+
     def can_split(self, splits: int) -> bool:
         """Say whether the ring has room for the sums of a cluster of this size."""
-        warps = ceil_div(4 * self.n_blocks, splits) * splits
+        warps = ceil_div(4 * self.n_blocks, splits) * splits * self.split_k
         return splits == 1 or (splits <= self.most_splits and warps <= self.stages * self.warps_in_a_stage)
 
     def registers_needed(self, parts: Any) -> int:
@@ -129,26 +133,43 @@ class Sm90Tile:
         return self.even_registers * (self.consumers + 1) - self.consumer_registers(parts) * self.consumers
 
 
-TILES = (
-    Sm90Tile(n_blocks=1, m=16, m_step=16, box_rows=16, k_tiles=4, stages=6, split_k=4, most_splits=8),
-    Sm90Tile(n_blocks=2, m=16, m_step=16, box_rows=16, k_tiles=3, stages=6, split_k=3),
-    Sm90Tile(n_blocks=3, m=16, m_step=16, box_rows=16, k_tiles=3, stages=4),
-    Sm90Tile(n_blocks=4, m=32, m_step=8, box_rows=16, k_tiles=2, stages=6),
-    Sm90Tile(n_blocks=1, m=64, m_step=16, box_rows=32, k_tiles=4, stages=5, split_k=2),
-    Sm90Tile(n_blocks=2, m=96, m_step=8, box_rows=32, k_tiles=2, stages=5, split_k=2),
-    Sm90Tile(n_blocks=3, m=96, m_step=8, box_rows=16, k_tiles=3, stages=4, most_splits=8),
-    Sm90Tile(n_blocks=4, m=96, m_step=8, box_rows=16, k_tiles=2, stages=5),
-    Sm90Tile(n_blocks=3, m=192, m_step=8, box_rows=48, k_tiles=1, stages=7),
+_SPLITTING = functools.partial(Sm90Tile, most_splits=8)
+_HALVING = functools.partial(_SPLITTING, split_k=2, k_tiles=4, decodes_ahead=True)
+_COMMON = (
+    _SPLITTING(n_blocks=1, m=16, m_step=16, box_rows=16, k_tiles=4, stages=6, split_k=4),
+    _SPLITTING(n_blocks=3, m=16, m_step=16, box_rows=16, k_tiles=3, stages=4),
+    _SPLITTING(n_blocks=4, m=32, m_step=8, box_rows=16, k_tiles=2, stages=6),
+    _HALVING(n_blocks=1, m=64, m_step=64, box_rows=64, stages=5),
+    _SPLITTING(n_blocks=2, m=128, m_step=128, box_rows=64, k_tiles=2, stages=5, decodes_ahead=True),
 )
+_UNPROMOTED = (
+    _HALVING(n_blocks=1, m=16, m_step=16, box_rows=16, stages=5, resident_blocks=2),
+    _HALVING(n_blocks=1, m=32, m_step=16, box_rows=16, stages=4, resident_blocks=2, decodes_ahead=False),
+    Sm90Tile(n_blocks=2, m=256, m_step=16, box_rows=64, k_tiles=1, stages=6, cluster=2),
+)
+_MIDDLING = _SPLITTING(n_blocks=3, m=96, m_step=8, box_rows=16, k_tiles=3, stages=4)
+_WIDEST = Sm90Tile(n_blocks=3, m=192, m_step=8, box_rows=48, k_tiles=1, stages=7)
+
+TILES = (
+    *_COMMON,
+    *_UNPROMOTED,
+    _HALVING(n_blocks=2, m=16, m_step=16, box_rows=16, stages=6),
+    Sm90Tile(n_blocks=4, m=96, m_step=8, box_rows=16, k_tiles=2, stages=5),
+    _SPLITTING(n_blocks=3, m=128, m_step=128, box_rows=64, k_tiles=2, stages=5, decodes_ahead=True),
+    _WIDEST,
+)
+W4A8_TILES = (*_COMMON, *_UNPROMOTED, _MIDDLING, dataclasses.replace(_WIDEST, stages_output=True))
 # For sums that are promoted, and so take twice the registers.
-PROMOTING_TILES = (Sm90Tile(n_blocks=2, m=192, m_step=16, box_rows=48, k_tiles=1, stages=5, cluster=2),)
-SERIAL_TILES = (
-    Sm90Tile(n_blocks=2, m=160, m_step=16, box_rows=40, k_tiles=1, stages=7, cluster=2, is_serial=True),
+PROMOTING_TILES = (
+    *_COMMON,
+    _MIDDLING,
+    Sm90Tile(n_blocks=2, m=192, m_step=16, box_rows=48, k_tiles=1, stages=5, cluster=2),
 )
 TOKEN_MAJOR_TILES = (
-    Sm90Tile(n_blocks=2, m=128, m_step=64, box_rows=64, k_tiles=1, stages=5, most_splits=8),
+    _SPLITTING(n_blocks=2, m=128, m_step=64, box_rows=64, k_tiles=1, stages=5),
     Sm90Tile(n_blocks=2, m=256, m_step=64, box_rows=64, k_tiles=1, stages=4, cluster=2),
 )
+SERIAL_TILE = dataclasses.replace(_COMMON[-1], most_splits=1, is_serial=True)
 
 
 @functools.cache
@@ -172,17 +193,22 @@ def fitted(tile: Sm90Tile, parts: Any) -> Sm90Tile | None:
     while tile.resident_blocks * (tile.shared_bytes + _RESERVED_BYTES) > _SHARED_BYTES and tile.stages > 1:
         tile = dataclasses.replace(tile, stages=tile.stages - 1)
     has_room = tile.stages > 1 and tile.registers_needed(parts) <= tile.most_registers
-    return tile if has_room and not (parts.gathers_rows and (tile.cluster > 1 or tile.m % 32)) else None
+    return tile if has_room and (tile.can_gather or not parts.gathers_rows) else None
+
+
+def tiles_for(parts: Any) -> tuple[Sm90Tile, ...]:
+    if parts.is_token_major:
+        return TOKEN_MAJOR_TILES
+    return PROMOTING_TILES if parts.promotion else W4A8_TILES if parts.decoder.uses_bases else TILES
 
 
 def candidates(parts: Any, batch_invariant: bool) -> list[Sm90Tile]:
-    tiles = (
-        TOKEN_MAJOR_TILES if parts.is_token_major else TILES + PROMOTING_TILES if parts.promotion else TILES
-    )
+    tiles = tiles_for(parts)
     if parts.gathers_rows:
         tiles = tuple(tile for tile in tiles if tile.m >= 96)
     if batch_invariant:
-        tiles = tuple(tile for tile in tiles if tile.split_k == 1) + SERIAL_TILES * can_sum_in_turn(parts)
+        whole = tuple(tile for tile in tiles if tile.split_k == 1)
+        tiles = (*tiles, SERIAL_TILE) if can_sum_in_turn(parts) else whole
     return list(filter(None, (fitted(tile, parts) for tile in tiles)))
 
 

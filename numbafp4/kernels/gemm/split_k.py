@@ -46,7 +46,7 @@ class SplitK:
 
 @dataclass(frozen=True)
 class ClusterSplitK:
-    """Adds the sums of a cluster's blocks, which have the same tile and a range of K each.
+    """Adds the sums of a cluster's blocks, which have the same tile and their own ranges of K.
 
     The blocks own the tile's warps in turn. Every block sends a warp's sums to their owner, into the ring
     that it has finished with, so no global memory or lock is needed. A cluster can do only one such tile.
@@ -76,18 +76,19 @@ class ClusterSplitK:
         """Say whether this warp now has the totals."""
         warp_bytes = self.acc.count // 4 * _WARP_GROUP_BYTES
         warp, lane = from_lane(i32(4 * role.n_block + (role.thread >> 5)), 0), role.thread & 31
-        first = i32(udiv(warp, splits) * splits)
-        owner, barrier = i32(warp - first), self.barrier(warp)
+        turn, ways = udiv(warp, splits), i32(splits * self.tile.split_k)
+        owner, first, barrier = i32(warp - turn * splits), i32(turn * ways), self.barrier(warp)
         sync_cluster()
-        target, signal = in_block(self.place(first + cluster_rank(), lane), owner), in_block(barrier, owner)
+        place = self.place(i32(first + cluster_rank() * self.tile.split_k + role.split), lane)
+        target, signal = in_block(place, owner), in_block(barrier, owner)
         for group in unrolled(self.acc.count // 4):
             send_words(target + group * _WARP_GROUP_BYTES, self.acc.words(acc, group), signal)
-        if owner != cluster_rank():
+        if owner != cluster_rank() or role.split:
             return False
         if tma.elected():
-            tma.barrier_expect(barrier, splits * warp_bytes)
+            tma.barrier_expect(barrier, ways * warp_bytes)
         tma.barrier_wait(barrier, 0)
         self.acc.clear(acc)
-        for split in range(splits):
-            self.acc.add_from_shared(acc, self.place(first + split, lane), _WARP_GROUP_BYTES)
+        for way in range(ways):
+            self.acc.add_from_shared(acc, self.place(first + way, lane), _WARP_GROUP_BYTES)
         return True
