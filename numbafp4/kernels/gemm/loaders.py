@@ -81,11 +81,10 @@ class WeightRuns:
             tma.copy_bytes(target + run * n_blocks * self.n_block_bytes, own, source.run_bytes, *signal)
 
     @device
-    def prefetch(self, source: Source, first: Int, atoms: Int) -> None:
-        for atom in range(first, first + atoms):
-            for half in unrolled(self.halves):
-                offset = atom * source.atom_step + half * source.half_step
-                tma.prefetch_bytes(source.address + offset, source.run_bytes)
+    def prefetch(self, source: Source, atom: Int) -> None:
+        for half in unrolled(self.halves):
+            offset = atom * source.atom_step + half * source.half_step
+            tma.prefetch_bytes(source.address + offset, source.run_bytes)
 
 
 class Boxes(NamedTuple):

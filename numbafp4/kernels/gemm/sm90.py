@@ -84,9 +84,11 @@ class Sm90Gemm:
             if work.rows == 0:
                 break
             if role.n_block >= work.n_blocks:
-                ranges = problem.splits if self.tile.is_serial else 1
-                for split in range(ranges):
-                    slot = self.skip_tile(k_share(work, split, ranges, 1), role, slot)
+                if self.tile.is_serial:
+                    for split in range(problem.splits):
+                        slot = self.skip_tile(k_share(work, split, problem.splits, 1), role, slot)
+                else:
+                    slot = self.skip_tile(work, role, slot)
                 continue
             target = epilogue.aim(params, work, role.n_block, role.thread)
             held = () if self.is_short_of_registers else self.writer.token_scales(params, work, role.thread)

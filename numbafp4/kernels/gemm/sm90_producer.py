@@ -7,7 +7,7 @@ from typing import Any
 from numbafp4.arithmetic.primitives import Int, i32, minimum
 from numbafp4.device.ptx import asynchronous as tma
 from numbafp4.device.ptx.memory import shared_base
-from numbafp4.device.ptx.warp import block_count, block_index
+from numbafp4.device.ptx.warp import block_count, block_index, sync_warp
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES
 from numbafp4.kernels.gemm.loaders import GatheredTokens, Source, TmaTokens, WeightRuns
@@ -47,8 +47,8 @@ class Producer:
             while True:
                 work = self.own_share(problem, self.scheduler.work(problem, survey, tail, index))
                 if self.starts_early and is_early:
-                    if warp == 0 and work.rows > 0 and work.is_read_once and work.n_blocks and tma.elected():
-                        self.prefetch(params, work)
+                    if warp == 0 and work.rows > 0 and work.is_read_once and work.n_blocks:
+                        self.prefetch(params, work, lane)
                     tma.wait_for_earlier_kernels()
                     is_early = False
                     if problem.groups:
@@ -74,13 +74,13 @@ class Producer:
         return own_half(work) if self.tile.cluster > 1 else work
 
     @device
-    def prefetch(self, params: Params, work: Work) -> None:
+    def prefetch(self, params: Params, work: Work, lane: Int) -> None:
+        """A lane takes an atom, near the start of one of the ranges of K."""
         k_atoms, ways = self.parts.decoder.k_atoms, self.tile.split_k
-        source, end = self.weights.source(params, work), minimum(work.k_end * k_atoms, params.problem.k_atoms)
-        for way in unrolled(ways):
-            first = i32(k_cut(work, way, ways) * k_atoms)
-            count = minimum(end - first, _PREFETCHED_ATOMS // ways)
-            self.weights.prefetch(source, i32(first - work.k_start * k_atoms), count)
+        atom = i32(k_cut(work, i32(lane % ways), ways) * k_atoms + lane // ways)
+        if lane < _PREFETCHED_ATOMS and atom < minimum(work.k_end * k_atoms, params.problem.k_atoms):
+            self.weights.prefetch(self.weights.source(params, work), i32(atom - work.k_start * k_atoms))
+        sync_warp()
 
     @device
     def load_tile(self, params: Params, work: Work, slot: Slot, warp: Int, lane: Int) -> Slot:
