@@ -148,7 +148,7 @@ def test_packed_arithmetic(words):
     def step(a, b, c, _):
         x, y = float_of(c[0]), float_of(c[1])
         pairs = i32(packed.pack_bf16x2(x, y) ^ packed.pack_f16x2(x, y))
-        return low(a[0], b[0]), high(a[1], b[1]), permute_bytes(a[2], b[2] & 0xFFFF), pairs
+        return low(a[0], b[0]), high(a[1], b[1]), permute_bytes(a[2], a[3], b[2] & 0xFFFF), pairs
 
     assert_model_is_right(step, words)
 

@@ -7,12 +7,12 @@ from numbafp4.kernels.gemm.decoders import RawBytes
 from numbafp4.kernels.gemm.epilogues import FloatEpilogue, MappedOutput
 from numbafp4.kernels.gemm.guesses import most_m_blocks, rounded_rows
 from numbafp4.kernels.gemm.loaders import Boxes, IndexedRows
-from numbafp4.kernels.gemm.plan import EPILOGUES, Plan
+from numbafp4.kernels.gemm.plan import EPILOGUES, Parts, Plan
 from numbafp4.kernels.gemm.scaling import Promotion
 from numbafp4.kernels.gemm.sm90 import Sm90Gemm, sm90_gemm
 from numbafp4.kernels.gemm.sm90_blocks import BlockScaledGemm
 from numbafp4.kernels.gemm.sm90_costs import Sizes, choose_tile
-from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, fitted
+from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, fitted, tiles_for
 from numbafp4.runtime.kernel import Kernel, TensorMap
 from numbafp4.runtime.queue import Queue
 
@@ -22,14 +22,9 @@ DESCRIPTION = "the Hopper kernel (TMA and wgmma)"
 def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int = 1) -> None:
     (parts, params, product), out = plan, plan.product.out
     pitch = out.shape[-1] * out.dtype.itemsize
-    is_aligned = (
-        type(parts.epilogue) in EPILOGUES.values()
-        and out.dtype.itemsize == 2
-        and not (out.pointer | pitch) % 16
-    )
-    parts = dataclasses.replace(
-        parts, has_aligned_rows=is_aligned, is_token_major=_suits_token_major(plan, forced)
-    )
+    parts = dataclasses.replace(parts, is_token_major=_suits_token_major(plan, forced))
+    if _may_stage(parts, forced) and out.dtype.itemsize == 2 and not (out.pointer | pitch) % 16:
+        parts = dataclasses.replace(parts, has_aligned_rows=True)
     x, problem, blocks = params.x, params.problem, queue.gpu.multiprocessors
     if forced is None:
         sizes = Sizes(rounded_rows(problem.rows), problem.experts, problem.n_blocks, problem.k_tiles, blocks)
@@ -52,13 +47,14 @@ def launch(queue: Queue, plan: Plan, forced: Sm90Tile | None = None, splits: int
     if spec.is_staged:
         matrix = TensorMap(out, problem.rows, out.shape[-1], pitch, *spec.output_box)
         params = params._replace(out=MappedOutput._make((*params.out, matrix)))
-    kernel = Kernel(sm90_gemm, spec)
-    queue.launch(
-        kernel,
-        blocks,
-        params._replace(x=x, problem=problem._replace(splits=splits)),
-        cluster,
-    )
+    params = params._replace(x=x, problem=problem._replace(splits=splits))
+    queue.launch(Kernel(sm90_gemm, spec), blocks, params, cluster)
+
+
+def _may_stage(parts: Parts, forced: Sm90Tile | None) -> bool:
+    """Other products ignore the output's alignment, and so need half the variants."""
+    has_tile = any(tile.stages_output for tile in ([forced] if forced else tiles_for(parts)))
+    return type(parts.epilogue) in EPILOGUES.values() and (has_tile or parts.is_token_major)
 
 
 def _suits_token_major(plan: Plan, forced: Sm90Tile | None) -> bool:

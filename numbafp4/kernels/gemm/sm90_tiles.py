@@ -11,7 +11,7 @@ from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES, WARP_N
 from numbafp4.kernels.gemm.problem import WARPGROUP
 
 LEAST_PRODUCER_REGISTERS = 40
-_WORKING_REGISTERS = 40  # of a consumer beside its sums, and 16 more if it decodes
+_WORKING_REGISTERS = 40  # of a consumer beside its sums, and 16 more to decode or load ahead
 _SHARED_BYTES, _RESERVED_BYTES = 228 << 10, 1024  # of a multiprocessor, and by the driver for each block
 _CONTROL_BYTES = 32  # of a stage: a record of the tile that starts in it, and two barriers
 
@@ -115,8 +115,8 @@ class Sm90Tile:
         if parts.is_token_major:
             return self.m // 2 + 64 + _WORKING_REGISTERS
         sums = self.m // 2 * (1 + bool(parts.promotion) + self.is_serial)
-        decodes = parts.decoder.types == BF16 or parts.decoder.uses_bases
-        return sums + _WORKING_REGISTERS + 16 * (decodes + self.decodes_ahead)
+        holds_more_weights = parts.decoder.types == BF16 or not parts.promotion
+        return sums + _WORKING_REGISTERS + 16 * (holds_more_weights + self.decodes_ahead)
 
     def moves_registers(self, parts: Any) -> bool:
         """Say whether the sums outgrow an even share of the register file."""
@@ -125,9 +125,8 @@ class Sm90Tile:
     def consumer_registers(self, parts: Any) -> int:
         if not self.moves_registers(parts):
             return self.even_registers
-        return self.most_registers - 8 * (
-            self.consumers == 2 and self.registers_needed(parts) < self.most_registers
-        )
+        has_spare = self.consumers == 2 and self.registers_needed(parts) < self.most_registers
+        return self.most_registers - 8 * has_spare * (1 + self.is_serial)
 
     def producer_registers(self, parts: Any) -> int:
         return self.even_registers * (self.consumers + 1) - self.consumer_registers(parts) * self.consumers
