@@ -121,6 +121,16 @@ def test_clusters_split_k(tile):
         check_formats(tile, ("mxfp4",), None, splits=splits)
 
 
+@pytest.mark.parametrize("tile", on_mma_sync(sm80_tiles.TILES[::2]) + on_hopper([sm90_tiles.SERIAL_TILE]))
+def test_dense_products_in_several_ranges_of_k(tile):
+    rng = np.random.default_rng(8)
+    for rows, n, k, splits in [(1, 1000, 2880, 8), (300, 130, 700, 3), (20, 67, 100, 4)]:
+        q, x, bias = random_weights(rng, (1, n, k)), small_integers(rng, (rows, k)), small_integers(rng, n)
+        with dispatch.forced(tile, splits=splits):
+            y = nf.linear(x, q[0], bias, device="cuda")
+        assert_exact_product(y, x, q, [rows], bias[None])
+
+
 @pytest.mark.parametrize("tile", on_hopper(sm90_tiles.W4A8_TILES))
 def test_w4a8(tile):
     """Promotion rounds to bfloat16, which holds these sums. One channel is too wide for the fast decoder."""

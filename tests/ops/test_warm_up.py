@@ -34,6 +34,8 @@ class Ledger(ModelQueue):
     ("format", "block", "options"),
     [
         ("mxfp4", None, {}),
+        ("mxfp4", None, {"compute_dtype": "e4m3"}),
+        ("nvfp4", None, {"batch_invariant": True}),
         ("fp8", (128, 128), {"dtype": np.float32}),
         ("nvfp4", None, {"compute_dtype": np.float32}),
     ],

@@ -5,12 +5,15 @@ threads, and tokens are the multiply's N. docs/architecture.md defines the words
 
     dispatch    which kernel serves a product        sm90        TMA and wgmma, for Hopper
     plan        which parts, and their params        sm80        cp.async and mma.sync
-    *_tiles     tile shapes, and their cost          simt        no tensor cores
+    *_tiles     tile shapes                          simt        no tensor cores
+    *_launch    a spec, its params and its grid      sm90_costs, guesses: which tile is fastest
 
-    problem     what every part is told              decoders    from a stage to the multiply's registers
-    scheduler   which tile a block does next         mma         the multiplies, and sums split along K
+    problem     what every part is told              *decoder*   from a stage to the multiply's registers
+    scheduler   which tile a block does next         mma         the multiplies
     pipeline    Hopper's ring of stages              scaling     float32 scales, inside the loop along K
-    loaders     from global memory to a stage        epilogues   from the sums to the output
+    loaders     from global memory to a stage        split_k     adding sums that were split along K
+    staging     output through shared memory         epilogues   from the sums to the output
 
-    layout, repack, fp32_scales: prepared weights    tokens, scaled_rows: preparing `x`
+    sm90_producer fills Hopper's stages, and sm90_mainloop, sm90_w4a8 or sm90_blocks consumes them.
+    layout, repack, fp32_scales and bases prepare weights; tokens and scaled_rows prepare `x`.
 """
