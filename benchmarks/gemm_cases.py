@@ -14,6 +14,7 @@ Call = Callable[[], torch.Tensor]
 # Well past the 50 MB of an H100's L2.
 _ROTATED_BYTES = 140e6
 _E4M3 = torch.float8_e4m3fn
+_PEERS = ("Humming", "triton_kernels", "_grouped_mm", "cuBLAS", "_scaled_mm")
 
 
 def random_weights(layer: Layer, format: str = "mxfp4") -> nf.QuantizedArray:
@@ -55,12 +56,17 @@ def copies_needed(layer: Layer, busy_experts: int, bits: float = 4.25) -> int:
     return max(2, math.ceil(2 * _ROTATED_BYTES / (busy_experts * layer.n * layer.k * bits / 8)))
 
 
-def check(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
-    """Check every element, to a few roundings of bfloat16. Humming errs by more in some cases."""
-    tolerance = 2**-4 if name == "Humming" else 2**-6
+def check(name: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float = 2**-6) -> None:
+    """Check every element, by default to a few roundings of bfloat16.
+
+    A peer's wrong result is reported, and the peer is still timed.
+    """
     error = (result.reshape(expected.shape) - expected).abs_()
     if not (error <= tolerance * (expected.abs() + expected.std())).all():
-        raise AssertionError(f"{name} gave a wrong result: the largest error is {error.max().item()}")
+        message = f"{name} gave a wrong result: the largest error is {error.max().item()}"
+        if name not in _PEERS:
+            raise AssertionError(message)
+        print(message)
 
 
 class Case:
@@ -85,5 +91,7 @@ class Case:
             self.expected[rows] = x @ decoded(q[expert]).T
 
     def check(self, name: str, call: Call) -> None:
+        """Humming's partial sums are bfloat16, as are those of W4A8."""
         self.out.fill_(torch.nan)
-        check(name, call(), self.expected)
+        is_coarse = name == "Humming" or isinstance(self.x, nf.QuantizedArray)
+        check(name, call(), self.expected, 2**-4 if is_coarse else 2**-6)
