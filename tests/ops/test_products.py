@@ -239,7 +239,7 @@ def test_prepared_weights_are_barely_larger_than_packed_ones(fast_device, rng):
     q = random_weights(rng, (2, 2880, 2880))
     w = nf.prepare(q, device=fast_device)
     assert (w.shape, w.format.name, w.device[:4]) == (q.shape, "mxfp4", fast_device)
-    assert q.nbytes <= w.nbytes <= 1.001 * q.nbytes
+    assert q.nbytes <= w.nbytes <= 1.001 * q.nbytes + 4 * 2 * 2880  # W4A8 keeps a float for each channel
 
 
 def test_weights_past_two_to_the_31(fast_device):
