@@ -286,7 +286,7 @@ class FourOverSix(NvRecipe):
     def rough_error(self, values: tuple, choice: Choice, matrix: Matrix) -> Float:
         """Return the error in E2M1 of values that scale to at most 7."""
         total = np.float32(0)
-        for i in unrolled(self.format.block):
+        for i in unrolled(self.format.block):  # type: ignore[arg-type]
             scaled = abs(values[i]) * choice[1]
             # Meeting a float whose last place is one step rounds to such steps.
             anchor = float_of(maximum(bits_of(scaled), bits_of(_ONE_AND_A_HALF))) * np.float32(2**22)

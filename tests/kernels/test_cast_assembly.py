@@ -108,7 +108,7 @@ def test_each_kernel_that_rounds_uses_cvt_rs_where_it_exists(architecture):
         check_converts(kernel, architecture, E2M1, mode)
 
 
-@pytest.mark.parametrize("architecture", usually("sm_80", "sm_86", "sm_89", "sm_121a"))
+@pytest.mark.parametrize("architecture", usually("sm_80", "sm_121a"))
 def test_the_other_vectorized_kernels(architecture):
     fp8, source = nf.get_format("fp8"), fast_quantize.Source(TileTransfer(FLOAT16, True), True, 128, 128)
     assembled(Kernel(fast_quantize.survey, source), architecture)

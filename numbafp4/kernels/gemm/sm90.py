@@ -199,7 +199,7 @@ class Sm90Gemm:
             (self.parts.decoder, self.parts.promotion),
         )
         mma = Wgmma(decoder.types, tile.widths, bool(promotion) or decoder.uses_bases)
-        parts = (self.pipeline, *producer.regions[:2], producer.weights, mma, self.acc)
+        parts = (self.pipeline, producer.regions[0], producer.regions[1], producer.weights, mma, self.acc)
         if decoder.uses_bases:
             return W4A8Mainloop(
                 *parts,

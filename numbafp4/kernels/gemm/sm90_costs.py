@@ -49,7 +49,7 @@ def choose_tile(parts: Any, sizes: Sizes, batch_invariant: bool) -> Choice:
         choices = [
             (tile, splits) for tile in candidates(parts, False) for splits in _splits_to_try(tile, sizes)
         ]
-    return min(choices, key=lambda choice: cycles(*choice, parts, sizes))
+    return min(choices, key=lambda choice: cycles(choice[0], choice[1], parts, sizes))
 
 
 def _splits_to_try(tile: Sm90Tile, sizes: Sizes) -> list[int]:

@@ -1,7 +1,7 @@
 """Hopper's loop along K for MXFP4 weights on FP8 tensor cores."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from numbafp4.device.ptx.warp import thread_index, warp_maximum
 from numbafp4.device.specialise import device, unrolled
 from numbafp4.formats import E4M3
 from numbafp4.kernels.gemm.decoders import BytesToBf16, NibblesToBf16
+from numbafp4.kernels.gemm.e5m2_decoder import NibblesToE5m2
 from numbafp4.kernels.gemm.layout import Codes
 from numbafp4.kernels.gemm.loaders import swizzled
 from numbafp4.kernels.gemm.pipeline import Slot
@@ -70,12 +71,16 @@ class W4A8Mainloop(Mainloop):
     stash: Stash
 
     @property
+    def decoder(self) -> NibblesToE5m2:
+        return cast(NibblesToE5m2, self.weights.decoder)
+
+    @property
     def exact_decoder(self) -> NibblesToBf16:
         return NibblesToBf16(self.weights.decoder.codes, has_special_values=True)
 
     @device
     def run(self, work: Work, role: Role, slot: Slot, acc: Any) -> Slot:
-        tile, decoder = self.pipeline.tile, self.weights.decoder
+        tile, decoder = self.pipeline.tile, self.decoder
         width, remaining = self.start(work, acc, acc)
         bases = self.bases.read(slot, 0, role)
         if self.has_wide_channels(slot, role):
