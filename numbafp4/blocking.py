@@ -21,6 +21,7 @@ class Blocking:
     shape: tuple[int, ...]
     block: Block
     hadamard: bool
+    bands: int = 1  # equal runs of a matrix's rows, each with its own global scale
 
     def __post_init__(self) -> None:
         if (
@@ -87,11 +88,19 @@ class Blocking:
         return (*self.shape[:-2], *rows, self.blocks_across)
 
     @property
+    def global_scale_shape(self) -> tuple[int, ...]:
+        return self.shape[:-2] + (self.bands,) * (self.bands > 1)
+
+    @property
+    def band_rows(self) -> int:
+        return max(self.rows // self.bands, 1)
+
+    @property
     def parts(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of the data, of the scales, and of any global scale."""
         byte, float32 = np.dtype(np.uint8), np.dtype(np.float32)
         parts = [(self.data_shape, byte), (self.scales_shape, byte if self.format.scale else float32)]
-        return parts + [(self.shape[:-2], float32)] * self.format.has_global_scale
+        return parts + [(self.global_scale_shape, float32)] * self.format.has_global_scale
 
     @functools.cached_property
     def key(self) -> str:
@@ -145,3 +154,11 @@ def axis_last(axis: int, ndim: int) -> tuple[int, ...]:
 def axis_restored(axis: int, ndim: int) -> tuple[int, ...]:
     """Return the transposition that undoes `axis_last`."""
     return (*range(axis), ndim - 1, *range(axis, ndim - 1))
+
+
+def as_bands(scales: np.ndarray) -> np.ndarray:
+    """Given a global scale for each row, return them for as few bands as can hold them."""
+    rows = scales.shape[-1]
+    changes = np.flatnonzero(np.diff(scales.view(np.int32)).any(axis=tuple(range(scales.ndim - 1)))) + 1
+    step = math.gcd(rows, *changes.tolist())
+    return scales[..., ::step].copy() if step < rows else scales[..., 0].copy()

@@ -25,6 +25,14 @@ class Packed(NamedTuple):
     def parts(self) -> list[Any]:
         return [part for part in self[1:] if part is not None]
 
+    def by_bands(self) -> "Packed":
+        """Return the same contiguous parts, with each band as a matrix of its own."""
+        old = self.blocking
+        shape = (*old.global_scale_shape, old.band_rows, old.columns)
+        new = Blocking(old.format, shape, old.block_columns, old.hadamard)
+        data, scales = _reshaped(self.data, new.data_shape), _reshaped(self.scales, new.scales_shape)
+        return Packed(new, data, scales, self.global_scale)
+
     @classmethod
     def inside(cls, buffer: np.ndarray, blocking: Blocking) -> "Packed":
         """Return the parts that lie in a host buffer. They are stored last first, to keep floats aligned."""

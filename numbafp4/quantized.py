@@ -1,5 +1,6 @@
 """Quantised arrays, and weights prepared for products."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from numbafp4.blocking import (
     Blocking,
+    as_bands,
     axis_last,
     axis_restored,
     check_axis,
@@ -40,7 +42,8 @@ class QuantizedArray(_Immutable):
         format: A block format, such as `"mxfp4"`.
         data: Packed codes as uint8, with the block axis last.
         scales: One-byte scale codes, or float32 for the `fp8` formats, with the block axis last.
-        global_scale: For NVFP4 alone: a float32 multiplier for each matrix.
+        global_scale: For NVFP4 alone: a float32 multiplier for each matrix. With one more axis, it
+            has one for each of a matrix's equal *bands* of rows, such as a gate and an up projection.
         shape: The shape of the values. None means that rows of `data` have no padding.
         axis: The axis of `shape` that blocks run along.
         block: As for `quantize`. None is the format's own; it is never inferred from `scales`.
@@ -88,6 +91,8 @@ class QuantizedArray(_Immutable):
                 )
         if factors.device != codes.device:
             raise on_two_devices(codes, factors)
+        if (bands := _bands_of(global_scale, stored)) > 1 and axis == len(stored) - 1:
+            blocking = dataclasses.replace(blocking, bands=bands)
         vars(self).update(
             format=format,
             data=_kept(codes),
@@ -181,7 +186,13 @@ class QuantizedArray(_Immutable):
         if self.ndim > 2:
             return self._with([_take(part, picked) for part in (data, scales, *global_scale)], shape)
         block, scale_rows = _sliced_block(self._blocking, picked)
-        parts = [_take(data, picked), _take(scales, scale_rows), self.global_scale]
+        outer = self.global_scale
+        if self._blocking.bands > 1:
+            each = to_host(global_scale[0]).repeat(self._blocking.band_rows)[
+                np.atleast_1d(picked).astype(int)
+            ]
+            outer = from_host(as_bands(each), data.device, data.library) if len(each) else 1.0
+        parts = [_take(data, picked), _take(scales, scale_rows), outer]
         return self._with(parts, shape, block)
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
@@ -356,8 +367,14 @@ def _stored_shape(
     return tuple(sizes[i] for i in axis_last(axis, len(sizes)))
 
 
+def _bands_of(global_scale: Any, shape: tuple[int, ...]) -> int:
+    own = list(np.shape(global_scale))
+    has_bands = 0 < len(own) == len(shape) - 1 and 0 < own[-1] <= shape[-2]
+    return own[-1] if has_bands and shape[-2] % own[-1] == 0 else 1
+
+
 def _global_scale(value: Any, blocking: Blocking, data: Operand) -> Any:
-    format, expected = blocking.format, blocking.shape[:-2]
+    format, expected = blocking.format, blocking.global_scale_shape
     if not format.has_global_scale:
         if value is not None:
             raise ValueError(f"global_scale must be None for {format.name}: only NVFP4 has one")

@@ -18,7 +18,8 @@ from numbafp4.checkpoints.writer import Slot, Writer
 from numbafp4.quantized import QuantizedArray
 from numbafp4.runtime.context import Operand, to_host
 
-KEY, _VERSION = "numbafp4", 1
+# Version 2 adds global scales for bands of rows. A file that has none is written as version 1.
+KEY, _VERSIONS = "numbafp4", (1, 2)
 _PARTS = ("data", "scales", "global_scale")
 # Every release of safetensors that is supported opens these.
 _NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "C64" and "FNUZ" not in name}
@@ -36,13 +37,14 @@ def save_checkpoint(path: str | os.PathLike[str], tensors: Mapping[str, Any]) ->
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a mapping from names to arrays, not a {type(tensors).__name__}")
     operands: dict[str, Operand] = {}
-    record: dict[str, Any] = {"version": _VERSION, "tensors": {}}
+    record: dict[str, Any] = {"version": 1, "tensors": {}}
     for name, value in tensors.items():
         if not isinstance(name, str) or name == METADATA or any("\ud800" <= c <= "\udfff" for c in name):
             raise ValueError(f"a tensor's name must be text other than {METADATA!r}, not {name!r}")
         if isinstance(value, QuantizedArray):
             parts = {operand.name: operand for operand in value._operands(name)}
             record["tensors"][name] = describe(value)
+            record["version"] = 2 if value._blocking.bands > 1 else record["version"]
         else:
             parts = {name: Operand(value, f"tensors[{name!r}]")}
         if clash := parts.keys() & operands.keys():
@@ -88,9 +90,9 @@ def _dtype_from(spelling: Any) -> np.dtype:
 
 def entries_of(file: File) -> dict[str, Entry]:
     record = parse_object(file.metadata[KEY], f"the {KEY} metadata of {file.path}")
-    if (version := record.get("version")) != _VERSION or type(version) is not int:
+    if (version := record.get("version")) not in _VERSIONS or type(version) is not int:
         raise ValueError(
-            f"{file.path} has format version {version!r}, but this release reads {_VERSION}: upgrade numbafp4"
+            f"{file.path} has format version {version!r}, but this release reads 1 and 2: upgrade numbafp4"
         )
     quantized, arrays = record.get("tensors"), record.get("arrays", {})
     if not isinstance(quantized, dict) or not isinstance(arrays, dict):

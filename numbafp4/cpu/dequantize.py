@@ -17,6 +17,7 @@ from numbafp4.cpu.packing import bytes_of, unpack_piece
 from numbafp4.cpu.pieces import Piece, pieces, read_only
 from numbafp4.device.specialise import device
 from numbafp4.formats import BlockFormat
+from numbafp4.operands import Packed
 from numbafp4.runtime.threads import for_each
 
 
@@ -52,6 +53,9 @@ def dequantize(
     parts: tuple[np.ndarray, np.ndarray, np.ndarray | None], blocking: Blocking, out: np.ndarray
 ) -> None:
     """Fill `out`, which has the block axis last, and any strides."""
+    if blocking.bands > 1:
+        banded = Packed(blocking, *parts).by_bands()
+        parts, blocking, out = banded[1:], banded.blocking, out.reshape(banded.blocking.shape)
     format, (data, scales, global_scale) = blocking.format, parts
     scales = read_only(scales, FLOAT32).view(np.int32) if format.scale is None else read_only(scales)
     scales = scales.reshape(blocking.matrices, blocking.scale_rows, blocking.blocks_across)

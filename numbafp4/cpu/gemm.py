@@ -41,6 +41,7 @@ class _Multiplier:
         self.sizes = blocking.columns, blocking.block_columns, self.rows_per_scale
         self.steps = int(is_float and blocking.hadamard), int(is_float and compute.dtype == BFLOAT16)
         self.most_rows = _ONE_TASK_MULTIPLIES // max(blocking.rows * blocking.columns, 1) - TILE_ROWS
+        self.most_rows *= blocking.bands == 1
 
     def run(self, x: np.ndarray, parts: tuple, bias: np.ndarray | None, out: np.ndarray, first: int) -> None:
         """Fill the columns of `out` from `first` on. `parts` and `bias` are cut down to those channels."""
@@ -61,7 +62,8 @@ class _Multiplier:
 _multipliers: dict[tuple, _Multiplier] = {}
 
 
-def _tasks(offsets: np.ndarray, n: int, k: int) -> Iterator[_Task]:
+def _tasks(offsets: np.ndarray, blocking: Blocking) -> Iterator[_Task]:
+    (_, n, k), band = blocking.shape, blocking.band_rows
     most_rows = max(TILE_ROWS, min(_TASK_ROWS, _TASK_X_BYTES // (4 * k + 1)))
     bounds = offsets.tolist()
     busy = [expert for expert in range(len(bounds) - 1) if bounds[expert + 1] > bounds[expert]]
@@ -74,8 +76,9 @@ def _tasks(offsets: np.ndarray, n: int, k: int) -> Iterator[_Task]:
         height = ceil_div(end - first, m_blocks * TILE_ROWS) * TILE_ROWS
         for row in range(first, end, height):
             rows = slice(row, min(row + height, end))
-            for channel in range(0, n, width):
-                yield _Task(expert, rows, slice(channel, min(channel + width, n)))
+            for top in range(0, n, band):
+                for channel in range(top, top + band, width):
+                    yield _Task(expert, rows, slice(channel, min(channel + width, top + band)))
 
 
 def _in_fp8(x: np.ndarray, hadamard: bool) -> Packed:
@@ -122,9 +125,13 @@ def multiply_grouped(
     def run(task: _Task) -> None:
         expert, rows, channels = task
         lines = slice(channels.start // height, ceil_div(channels.stop, height))
-        outer = None if global_scale is None else global_scale[expert]
+        outer = (
+            None
+            if global_scale is None
+            else global_scale.flat[(expert * n + channels.start) // blocking.band_rows]
+        )
         own_bias = None if biases is None else biases[expert, channels]
         parts = data[expert, channels], scales[expert, lines], outer
         multiplier.run(values[rows], parts, own_bias, out[rows], channels.start)
 
-    for_each(run, _tasks(np.array([0, len(out)]) if offsets is None else offsets, n, k))
+    for_each(run, _tasks(np.array([0, len(out)]) if offsets is None else offsets, blocking))

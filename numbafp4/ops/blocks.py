@@ -129,6 +129,8 @@ def _plan_stack(*qs: Any) -> Plan:
             raise TypeError(f"qs[{index}] must be a QuantizedArray, not {type_name(q)}")
         if q.ndim != 2:
             raise ValueError(f"qs[{index}] has shape {q.shape}, but stack takes matrices")
+        if q._blocking.bands != qs[0]._blocking.bands:
+            raise ValueError(f"qs[{index}] and qs[0] have different numbers of global scales")
         for name in ("format", "shape", "axis", "block", "hadamard"):
             if getattr(q, name) != getattr(qs[0], name):
                 raise ValueError(

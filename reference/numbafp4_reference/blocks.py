@@ -108,9 +108,10 @@ def dequantize(q: Any) -> np.ndarray:
     if family == "mx":
         multipliers = decode(scales, "e8m0")
     elif family == "nv":
-        multipliers = _saturating(
-            np.multiply, decode(scales, "e4m3"), np.asarray(q.global_scale)[..., None, None]
-        )
+        bands = np.asarray(q.global_scale)
+        bands = bands if bands.ndim == scales.ndim - 1 else bands[..., None]
+        each_row = bands.repeat(scales.shape[-2] // bands.shape[-1], axis=-1)
+        multipliers = _saturating(np.multiply, decode(scales, "e4m3"), each_row[..., None])
     else:
         multipliers = scales
     multipliers = _spread(multipliers, height if family == "fp8" else 1, width, values.shape)

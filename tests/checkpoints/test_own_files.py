@@ -118,7 +118,7 @@ def test_version_1_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"tensors": []}, "malformed"),
         ({"tensors": {"plain": {}}}, "names both"),
         ({"tensors": {"absent": {}}}, "'absent.data' is missing"),

@@ -32,6 +32,7 @@ class Params(NamedTuple):
     spans: int64
     rows_per_scale: int64
     scale_rows: int64
+    band_rows: int64
     matrix_step: int64
     span_step: int64
 
@@ -52,7 +53,8 @@ def find_fp32_scales(spec: Fp32Scales, params: Params) -> None:
     rows, spans, runs = params.rows, params.spans, ceil_div(params.spans, _RUN)
     for index in range(cuda.grid(1), params.matrices * runs * rows, cuda.gridsize(1)):
         (matrix, run), row = divmod(index // rows, runs), index % rows
-        shared = params.global_scales[matrix] if spec.format.has_global_scale else np.float32(1)
+        band = (matrix * rows + row) // params.band_rows
+        shared = params.global_scales[band] if spec.format.has_global_scale else np.float32(1)
         source = (matrix * params.scale_rows + row // params.rows_per_scale) * spans
         target = matrix * params.matrix_step + row
         for span in range(run * _RUN, min((run + 1) * _RUN, spans)):
@@ -69,6 +71,8 @@ def fill_fp32_scales(
     blocking, span_step = packed.blocking, out.shape[-1]
     spans = blocking.blocks_across if with_blocks else 1
     sizes = (blocking.matrices, blocking.rows, spans, blocking.rows_per_scale, blocking.scale_rows)
-    params = Params(packed.scales, packed.global_scale, out, gain, *sizes, matrix_step, span_step)
+    params = Params(
+        packed.scales, packed.global_scale, out, gain, *sizes, blocking.band_rows, matrix_step, span_step
+    )
     blocks = blocks_for(blocking.matrices * ceil_div(spans, _RUN) * blocking.rows, queue.gpu)
     queue.launch(Kernel(find_fp32_scales, Fp32Scales(blocking.format, with_blocks)), blocks, params)

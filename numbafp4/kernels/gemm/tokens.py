@@ -82,7 +82,7 @@ def unrounded(queue: Queue, x: Packed, types: Multiply, codes: Codes) -> Tokens:
         return Tokens(scaled_rows(queue, x, types) if types.scale else x.data, types, fp32_scales)
     if format.has_global_scale:
         plain = dataclasses.replace(format, has_global_scale=False)
-        x = Packed(dataclasses.replace(x.blocking, format=plain), x.data, x.scales)
+        x = Packed(dataclasses.replace(x.blocking, format=plain, bands=1), x.data, x.scales)
     if format.scale:
         values = decoded(queue, x, BFLOAT16)
     else:

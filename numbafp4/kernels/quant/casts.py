@@ -130,6 +130,9 @@ def quantize(
 def dequantize(queue: Queue, q: Packed, axis: int, out: DeviceArray) -> None:
     """`out` is contiguous, with its blocks along `axis`."""
     q = Packed(q.blocking, *[convert.contiguous(queue, part) for part in q.parts])
+    if q.blocking.bands > 1:
+        q = q.by_bands()
+        out, axis = out.reinterpret(q.blocking.shape), axis + 1
     architecture = _set_for_decoding(queue, q.blocking.format.element)
     shifts = vectorized_dequantize.scale_shifts(q.blocking)
     target = out.transpose(axis_last(axis, out.ndim))
