@@ -54,6 +54,9 @@ class Backend(Protocol[Input, Output]):
 
     def prepare(self, weights: Weights, out: Output) -> None: ...
 
+    def read_back(self, stored: Packed | Input, out: Packed) -> None:
+        """Undo `prepare`. The blocking of `out` has an axis of experts, which its parts may lack."""
+
     def multiply(
         self, x: Input | Packed, weights: Weights, groups: Input | None, compute: Compute, out: Output
     ) -> None:

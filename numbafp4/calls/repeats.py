@@ -9,6 +9,7 @@ import numpy as np
 
 from numbafp4.calls.arguments import Argument, assembled
 from numbafp4.calls.plan import CPU, Plan, gpu_backend, signed_seed
+from numbafp4.quantized import PreparedWeights, QuantizedArray
 from numbafp4.runtime.context import CallContext, Operand
 from numbafp4.runtime.devices import open_queue, parse_stream
 from numbafp4.runtime.libraries import Library
@@ -57,6 +58,12 @@ def _on_cpu(plan: Plan, library: Library) -> Repeat:
     return repeat
 
 
+_HOME_ARRAYS: dict[type, Any] = {
+    QuantizedArray: operator.attrgetter("data"),
+    PreparedWeights: operator.attrgetter("_buffer.array"),
+}
+
+
 class _Replay:
     """The launches of a plan's work, recorded once with symbols for a list of values.
 
@@ -71,7 +78,9 @@ class _Replay:
         self._plan, self._library, self._gpu = plan, library, queue.gpu
         self._usable_architecture, self._architecture = usable_architecture, usable_architecture(queue.gpu)
         self._out_library = out.library if out else None
-        self._is_quantized = not isinstance(arguments[0][0], Operand)
+        self._home_array = next(
+            (get for kind, get in _HOME_ARRAYS.items() if isinstance(arguments[0][0], kind)), None
+        )
         self._extents: list[tuple[int, int, int]] = []  # of each operand, from its address
         views, count = [], 0
         for argument, operands in arguments:
@@ -107,7 +116,7 @@ class _Replay:
             return None
         if stream is None:
             home = next(iter(arrays.values()))
-            handle = library.current_stream(home.data if self._is_quantized else home, gpu.ordinal)
+            handle = library.current_stream(self._home_array(home) if self._home_array else home, gpu.ordinal)
         else:
             handle = parse_stream(stream)
 

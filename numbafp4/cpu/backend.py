@@ -70,6 +70,11 @@ class CpuBackend:
         ):
             target[...] = part
 
+    def read_back(self, stored: Packed | Array, out: Packed) -> None:
+        assert isinstance(stored, Packed)
+        for target, part in zip(out.parts, stored.parts, strict=True):
+            target[...] = part
+
     def multiply(
         self, x: Array | Packed, weights: Weights, groups: Array | None, compute: Compute, out: Array
     ) -> None:

@@ -9,6 +9,7 @@ from numbafp4.blocking import Blocking, axis_last
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels import moe
 from numbafp4.kernels.gemm import dispatch, repack
+from numbafp4.kernels.gemm.read_back import read_back
 from numbafp4.kernels.modular import product as modular
 from numbafp4.kernels.quant import casts, convert
 from numbafp4.kernels.quant.generic import packing, swizzle
@@ -66,6 +67,10 @@ class GpuBackend:
         stored = weights.with_expert_axis().stored
         assert isinstance(stored, Packed)
         repack.repack(self.queue, stored, out)
+
+    def read_back(self, stored: Packed | View, out: Packed) -> None:
+        assert isinstance(stored, DeviceArray)
+        read_back(self.queue, stored, out)
 
     def multiply(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 from numbafp4.blocking import Blocking
 from numbafp4.calls.plan import Plan, prepared_size
 from numbafp4.calls.run import run
-from numbafp4.operands import Weights
+from numbafp4.operands import Packed, Weights
 from numbafp4.ops.checks import numbers, type_name
 from numbafp4.quantized import PreparedWeights, QuantizedArray
 from numbafp4.runtime.context import CallContext
@@ -48,6 +48,26 @@ def _plan_prepare(q: Any, gpu: int | None) -> Plan:
         lambda backend, q, out: backend.prepare(Weights(blocking, q, None), out),
         functools.partial(PreparedWeights._wrap, q.shape, blocking),
         stays=True,
+    )
+
+
+def can_read_back(blocking: Blocking) -> bool:
+    """A GPU folds one-byte scales into float32 if their blocks cut a multiply's 16 columns."""
+    is_whole = not blocking.format.scale or blocking.blocks_across == 1 or blocking.block_columns % 16 == 0
+    return is_whole and 0 not in blocking.shape
+
+
+def read_back(w: PreparedWeights) -> QuantizedArray:
+    """Return weights of the same values, on the same device. Their blocking must `can_read_back`."""
+    return run(_plan_read_back, {"w": w}, (), None, None, None)
+
+
+def _plan_read_back(w: PreparedWeights) -> Plan:
+    stacked, blocking = w._blocking, dataclasses.replace(w._blocking, shape=w.shape)
+    return Plan(
+        blocking.parts,
+        lambda backend, w, *parts: backend.read_back(w, Packed(stacked, *parts)),
+        QuantizedArray._maker(blocking, len(w.shape) - 1),
     )
 
 

@@ -7,7 +7,7 @@ from numbafp4.arithmetic.digits import BASE_13, BYTES, CRT, joiner_for
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.device.ptx.mma import Multiply
 from numbafp4.formats import E2M1, E4M3, E8M0, get_format
-from numbafp4.kernels.gemm import bases, fp32_scales, repack, scaled_rows, simt, sm80_launch
+from numbafp4.kernels.gemm import bases, fp32_scales, read_back, repack, scaled_rows, simt, sm80_launch
 from numbafp4.kernels.gemm.layout import Codes
 from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.modular import join, plain, split
@@ -26,6 +26,9 @@ KERNELS = {
         simt.SimtGemm(simt.TILES[1], Codes(E4M3, None, 0), FLOAT32, INT64, FLOAT32),
     ],
     repack.repack_words: [repack.Repack(Codes(E2M1, E4M3, 16))],
+    read_back.read_back_parts: [
+        read_back.ReadBack(codes) for codes in (Codes(E2M1, E4M3, 16), Codes(E4M3, None, 0))
+    ],
     fp32_scales.find_fp32_scales: [fp32_scales.Fp32Scales(NVFP4, with_blocks=True)],
     scaled_rows.lay_out_rows: [
         scaled_rows.ScaledRows(NVFP4, Multiply("e2m1", "e2m1", "e4m3", 16)),

@@ -15,5 +15,6 @@ threads, and tokens are the multiply's N. docs/architecture.md defines the words
     staging     output through shared memory         epilogues   from the sums to the output
 
     sm90_producer fills Hopper's stages, and sm90_mainloop, sm90_w4a8 or sm90_blocks consumes them.
-    layout, repack, fp32_scales and bases prepare weights; tokens and scaled_rows prepare `x`.
+    layout, repack, fp32_scales and bases prepare weights, and read_back undoes that.
+    tokens and scaled_rows prepare `x`.
 """

@@ -120,7 +120,7 @@ class Codes:
         return self.scale == E8M0 or self.element.has_nan
 
     @functools.cached_property
-    def _per_shortfall(self) -> np.float32:
+    def per_shortfall(self) -> np.float32:
         return np.float32(1 / self.shortfall)
 
     @device
@@ -140,7 +140,7 @@ class Codes:
         if self.scale == E8M0:
             return decoder(E8M0)(self.restore_scale(stored))
         bits = select(stored >= _E4M3_NAN, INFINITY, (stored + _E4M3_REBIAS) << 20)
-        return float_of(bits) * self._per_shortfall
+        return float_of(bits) * self.per_shortfall
 
     @device
     def restore_scale(self, stored: Int) -> Int:
@@ -153,16 +153,22 @@ class Codes:
     @device
     def read_weight(self, words: Any, atom: Int, channel: Int, column: Int) -> Float:
         """Return one weight, before its fp32 scale, of the atom that starts at `words[atom]`."""
-        fragment, row = atom + channel // WARP_N * (self.fragment_bytes // 4), channel % WARP_N
-        value = decoder(self.element)(self._read_code(words, fragment, row, column))
+        value = decoder(self.element)(self.read_code(words, atom, channel, column))
         if self.scale is None:
-            return value * self._per_shortfall
-        byte = column // self.block * 2 + row % 2
-        word = i32(words[fragment + self.code_bytes // 4 + row // 2 * self.scale_words + byte // 4])
-        return value * self.load_scale(word >> 8 * (byte % 4) & 0xFF)
+            return value * self.per_shortfall
+        return value * self.load_scale(self.read_scale(words, atom, channel, column))
 
     @device
-    def _read_code(self, words: Any, fragment: Int, row: Int, column: Int) -> Int:
+    def read_scale(self, words: Any, atom: Int, channel: Int, column: Int) -> Int:
+        """Return a weight's scale as it is stored."""
+        fragment, row = atom + channel // WARP_N * (self.fragment_bytes // 4), channel % WARP_N
+        byte = column // self.block * 2 + row % 2
+        word = i32(words[fragment + self.code_bytes // 4 + row // 2 * self.scale_words + byte // 4])
+        return i32(word >> 8 * (byte % 4) & 0xFF)
+
+    @device
+    def read_code(self, words: Any, atom: Int, channel: Int, column: Int) -> Int:
+        fragment, row = atom + channel // WARP_N * (self.fragment_bytes // 4), channel % WARP_N
         if self.element.bits == 4:
             lane = row // 2 * 4 + column % 8 // 2
             word = i32(words[fragment + lane * 4 + column % 16 // 8 * 2 + column // 32])
