@@ -8,12 +8,13 @@ from torch import Tensor
 import numbafp4 as nf
 from numbafp4.ops.placement import check_compute
 from numbafp4.torch import operators
+from numbafp4.torch.layouts import Stored
 from numbafp4.torch.tracing import is_watched
-from numbafp4.torch.weights import Weights
+from numbafp4.torch.weights import Ready, Weights
 
 
 def linear(
-    x: Tensor,
+    x: Tensor | nf.QuantizedArray,
     w: Weights,
     bias: Tensor | None = None,
     *,
@@ -22,22 +23,24 @@ def linear(
     batch_invariant: bool = False,
 ) -> Tensor:
     """Do `numbafp4.linear` on tensors."""
-    if is_watched(x, bias) or not _is_beside(w, x):
+    stored, ready = _fetch(w, "w", x, is_watched(x, bias))
+    dtype = dtype or autocast_dtype(x)
+    if ready is None:
         arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
-        return operators.linear(x, *_operands(w, "w"), bias, *arithmetic)
+        return operators.linear(x, stored.data, w._layout, bias, *arithmetic, *stored[1:])
     return nf.linear(
         x,
-        w._ready,
+        ready.weights,
         bias,
         dtype=dtype,
         compute_dtype=compute_dtype,
         batch_invariant=batch_invariant,
-        device=w._pinned_to,
+        device=ready.pinned_to,
     )
 
 
 def grouped_gemm(
-    x: Tensor,
+    x: Tensor | nf.QuantizedArray,
     w: Weights,
     *,
     counts: Tensor | None = None,
@@ -48,12 +51,16 @@ def grouped_gemm(
     batch_invariant: bool = False,
 ) -> Tensor:
     """Do `numbafp4.grouped_gemm` on tensors."""
-    if is_watched(x, counts, offsets, bias) or not _is_beside(w, x):
+    stored, ready = _fetch(w, "w", x, is_watched(x, counts, offsets, bias))
+    dtype = dtype or autocast_dtype(x)
+    if ready is None:
         arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
-        return operators.grouped_gemm(x, *_operands(w, "w"), counts, offsets, bias, *arithmetic)
+        return operators.grouped_gemm(
+            x, stored.data, w._layout, counts, offsets, bias, *arithmetic, *stored[1:]
+        )
     options = {"dtype": dtype, "compute_dtype": compute_dtype, "batch_invariant": batch_invariant}
     return nf.grouped_gemm(
-        x, w._ready, counts=counts, offsets=offsets, bias=bias, device=w._pinned_to, **options
+        x, ready.weights, counts=counts, offsets=offsets, bias=bias, device=ready.pinned_to, **options
     )
 
 
@@ -73,14 +80,19 @@ def moe(
 ) -> Tensor:
     """Do `numbafp4.moe` on tensors."""
     routing, biases = (expert_ids, expert_weights), (gate_up_bias, down_bias)
-    if is_watched(x, *routing, *biases) or not (_is_beside(gate_up, x) and _is_beside(down, x)):
-        weights = (*_operands(gate_up, "gate_up"), *_operands(down, "down"))
+    is_traced, dtype = is_watched(x, *routing, *biases), dtype or autocast_dtype(x)
+    (first, first_ready), (second, second_ready) = (
+        _fetch(gate_up, "gate_up", x, is_traced),
+        _fetch(down, "down", x, is_traced),
+    )
+    if first_ready is None or second_ready is None:
+        weights = first.data, gate_up._layout, second.data, down._layout
         arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
-        return operators.moe(x, *weights, *routing, activation, *biases, *arithmetic)
+        return operators.moe(x, *weights, *routing, activation, *biases, *arithmetic, *first[1:], *second[1:])
     return nf.moe(
         x,
-        gate_up._ready,
-        down._ready,
+        first_ready.weights,
+        second_ready.weights,
         *routing,
         activation=activation,
         gate_up_bias=gate_up_bias,
@@ -88,21 +100,34 @@ def moe(
         dtype=dtype,
         compute_dtype=compute_dtype,
         batch_invariant=batch_invariant,
-        device=down._pinned_to,
+        device=second_ready.pinned_to,
     )
 
 
-def _is_beside(w: Weights, x: Tensor) -> bool:
-    """Say whether it is on the same device. If not, the operator says what is wrong."""
-    return isinstance(w, Weights) and w._device == x.device
-
-
-def _operands(w: Weights, name: str) -> tuple[Tensor, str]:
+def _fetch(w: Weights, name: str, x: Any, is_traced: bool) -> tuple[Stored, Ready | None]:
+    """With no `Ready`, the call goes through its operator, which also says if the devices differ."""
     if not isinstance(w, Weights):
         raise TypeError(
             f"{name} must be numbafp4.torch.Weights, not {type(w).__name__}: wrap the QuantizedArray once"
         )
-    return w._prepared, w._layout
+    if isinstance(x, nf.QuantizedArray):
+        return _eagerly_fetch(w)
+    stored, ready = w.forward(is_traced)
+    return stored, ready if ready is not None and ready.device == x.device else None
+
+
+@torch.compiler.disable
+def _eagerly_fetch(w: Weights) -> tuple[Stored, Ready | None]:
+    """The operators take no quantised `x`."""
+    return w.forward()
+
+
+def autocast_dtype(x: Any) -> torch.dtype | None:
+    """Return the dtype that autocast would give `nn.Linear`'s result, if it applies."""
+    if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor):
+        return None
+    applies = x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if applies else None
 
 
 def _arithmetic(x: Tensor, dtype: torch.dtype | None, compute_dtype: Any, batch_invariant: bool) -> tuple:

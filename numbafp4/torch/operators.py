@@ -1,43 +1,45 @@
-"""The custom operators, which take prepared weights as a buffer and a description of it."""
+"""The custom operators. They take weights as a prepared buffer, or as parts if they are given scales too."""
 
-import functools
-import json
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import numbafp4 as nf
-from numbafp4.blocking import Blocking, check_block
-from numbafp4.calls.plan import prepared_size
-from numbafp4.formats import block_format
+from numbafp4.ops.weights import read_back
+from numbafp4.torch import loans
+from numbafp4.torch.layouts import Stored, as_weights, blocking_of
 
 
-@functools.lru_cache(maxsize=4096)
-def _parsed(layout: str) -> tuple[tuple[int, ...], Blocking]:
-    record = json.loads(layout)
-    format, shape = block_format(record["format"]), tuple(record["shape"])
-    return shape, Blocking(format, (1, *shape)[-3:], check_block(record["block"], format), record["hadamard"])
+def _weights(stored: Stored, layout: str, x: Tensor) -> Any:
+    _check_device(stored.data, x)
+    loans.settle(stored.data)
+    return as_weights(stored, layout)
 
 
-def _prepared(buffer: Tensor, layout: str, x: Tensor) -> nf.PreparedWeights:
-    shape, blocking = _parsed(layout)
-    if buffer.device != x.device:
+def _check_device(weights: Tensor, x: Tensor) -> None:
+    if weights.device != x.device:
         raise ValueError(
-            f"x is on {x.device} but the weights are on {buffer.device}: move them to one device"
+            f"x is on {x.device} but the weights are on {weights.device}: move them to one device"
         )
-    if (
-        buffer.shape != (prepared_size(blocking, buffer.device.index if buffer.is_cuda else None),)
-        or buffer.dtype != torch.uint8
-    ):
-        raise ValueError(
-            f"the buffer does not hold weights of {layout} that were prepared on {buffer.device}"
-        )
-    return nf.PreparedWeights._wrap(shape, blocking, buffer)
 
 
 def _empty(x: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    return x.new_empty((*x.shape[:-1], _parsed(layout)[0][-2]), dtype=dtype)
+    return x.new_empty((*x.shape[:-1], blocking_of(layout).rows), dtype=dtype)
+
+
+def _fake(x: Tensor, weights: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+    """This also runs for weights on the meta device, which must not pass for real ones."""
+    _check_device(weights, x)
+    return _empty(x, layout, dtype)
+
+
+@torch.library.custom_op("numbafp4::decode_weights", mutates_args=())
+def decode_weights(
+    w: Tensor, scales: Tensor | None, global_scale: Tensor | None, layout: str, dtype: torch.dtype
+) -> Tensor:
+    weights = _weights(Stored(w, scales, global_scale), layout, w)
+    return nf.dequantize(read_back(weights) if scales is None else weights, dtype=dtype)
 
 
 @torch.library.custom_op("numbafp4::linear", mutates_args=())
@@ -49,10 +51,11 @@ def linear(
     dtype: torch.dtype,
     compute_dtype: torch.dtype,
     batch_invariant: bool = False,
+    scales: Tensor | None = None,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
-    return nf.linear(
-        x, _prepared(w, layout, x), bias, **_options(x, layout, dtype, compute_dtype, batch_invariant)
-    )
+    weights = _weights(Stored(w, scales, global_scale), layout, x)
+    return nf.linear(x, weights, bias, **_options(x, layout, dtype, compute_dtype, batch_invariant))
 
 
 @torch.library.custom_op("numbafp4::grouped_gemm", mutates_args=())
@@ -66,9 +69,12 @@ def grouped_gemm(
     dtype: torch.dtype,
     compute_dtype: torch.dtype,
     batch_invariant: bool = False,
+    scales: Tensor | None = None,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
+    weights = _weights(Stored(w, scales, global_scale), layout, x)
     options = _options(x, layout, dtype, compute_dtype, batch_invariant)
-    return nf.grouped_gemm(x, _prepared(w, layout, x), counts=counts, offsets=offsets, bias=bias, **options)
+    return nf.grouped_gemm(x, weights, counts=counts, offsets=offsets, bias=bias, **options)
 
 
 @torch.library.custom_op("numbafp4::moe", mutates_args=())
@@ -86,8 +92,15 @@ def moe(
     dtype: torch.dtype,
     compute_dtype: torch.dtype,
     batch_invariant: bool = False,
+    gate_up_scales: Tensor | None = None,
+    gate_up_global_scale: Tensor | None = None,
+    down_scales: Tensor | None = None,
+    down_global_scale: Tensor | None = None,
 ) -> Tensor:
-    weights = _prepared(gate_up, gate_up_layout, x), _prepared(down, layout, x)
+    weights = (
+        _weights(Stored(gate_up, gate_up_scales, gate_up_global_scale), gate_up_layout, x),
+        _weights(Stored(down, down_scales, down_global_scale), layout, x),
+    )
     options = {
         "gate_up_bias": gate_up_bias,
         "down_bias": down_bias,
@@ -128,8 +141,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _no_gradient.register_fake(lambda gradient, like: torch.empty_like(like))
-linear.register_fake(lambda x, w, layout, bias, dtype, *_: _empty(x, layout, dtype))
-grouped_gemm.register_fake(lambda x, w, layout, counts, offsets, bias, dtype, *_: _empty(x, layout, dtype))
-moe.register_fake(lambda x, gate_up, gate_up_layout, down, layout, *rest: _empty(x, layout, rest[5]))
+decode_weights.register_fake(
+    lambda w, _, __, layout, dtype: w.new_empty(blocking_of(layout).shape, dtype=dtype)
+)
+linear.register_fake(lambda x, w, layout, bias, dtype, *_: _fake(x, w, layout, dtype))
+grouped_gemm.register_fake(lambda x, w, layout, counts, offsets, bias, dtype, *_: _fake(x, w, layout, dtype))
+moe.register_fake(lambda x, gate_up, gate_up_layout, down, layout, *rest: _fake(x, down, layout, rest[5]))
 for _operator in (linear, grouped_gemm, moe):
     _operator.register_autograd(_backward, setup_context=_remember_inputs)
