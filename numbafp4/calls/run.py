@@ -1,6 +1,7 @@
 """Running a call: look its plan up and repeat it, or else check, plan and run it in full."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ def run(
     The planner gets each array as an Operand, unless it is None or one of the library's own classes. It may
     look at shapes, dtypes and devices, but not at values, since its plan is kept for later calls.
     """
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        from numbafp4.torch import casts
+
+        return casts.run(run, planner, arrays, options, out, device, stream, seed)
     # The types tell apart options that are equal but are checked differently, such as 1, 1.0 and True.
     key: Any = [planner, device, options, *map(type, options)]
     values: list[Any] = []

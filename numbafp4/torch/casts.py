@@ -1,0 +1,143 @@
+"""What `quantize`, `dequantize`, `encode` and `decode` become while `torch.compile` traces them."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import numbafp4 as nf
+from numbafp4.blocking import Blocking, axis_last, axis_restored, check_axis, check_block
+from numbafp4.formats import BLOCK_FORMATS, block_format
+from numbafp4.ops.checks import float_dtype
+
+# Unseeded rounding differs in every call, so two calls must not be merged.
+_TAGS = (torch.Tag.nondeterministic_seeded,)
+
+
+@torch.library.custom_op("numbafp4::quantize", mutates_args=(), tags=_TAGS)
+def _quantize(
+    x: Tensor, bits: Tensor | None, amax: Tensor | None, seed: int | None, offset: int, options: str
+) -> list[Tensor]:
+    q = nf.quantize(
+        x, random_bits=bits, amax=amax, seed=_unsigned(seed), offset=offset, **json.loads(options)
+    )
+    return [part.array for part in q._operands("q")]
+
+
+@_quantize.register_fake
+def _(x: Tensor, bits: Any, amax: Any, seed: Any, offset: Any, options: str) -> list[Tensor]:
+    record = json.loads(options)
+    format, axis = block_format(record["format"]), check_axis(record["axis"], x.ndim)
+    shape = tuple(x.shape[i] for i in axis_last(axis, x.ndim))
+    blocking = Blocking(format, shape, check_block(record["block"], format), False)
+    return [x.new_empty(shape, dtype=getattr(torch, dtype.name)) for shape, dtype in blocking.parts]
+
+
+@torch.library.custom_op("numbafp4::dequantize", mutates_args=())
+def _dequantize(parts: list[Tensor], shape: list[int], options: str, dtype: torch.dtype) -> Tensor:
+    record = json.loads(options)
+    return nf.dequantize(nf.QuantizedArray(record.pop("format"), *parts, shape=shape, **record), dtype=dtype)
+
+
+@torch.library.custom_op("numbafp4::encode", mutates_args=(), tags=_TAGS)
+def _encode(x: Tensor, bits: Tensor | None, seed: int | None, offset: int, options: str) -> Tensor:
+    return nf.encode(x, random_bits=bits, seed=_unsigned(seed), offset=offset, **json.loads(options))
+
+
+@torch.library.custom_op("numbafp4::decode", mutates_args=())
+def _decode(codes: Tensor, format: str | None, dtype: torch.dtype) -> Tensor:
+    return nf.decode(codes, format, dtype=dtype)
+
+
+_dequantize.register_fake(lambda parts, shape, _, dtype: parts[0].new_empty(shape, dtype=dtype))
+_encode.register_fake(lambda x, *_: x.new_empty(x.shape, dtype=torch.uint8))
+_decode.register_fake(lambda codes, _, dtype: codes.new_empty(codes.shape, dtype=dtype))
+
+
+def _signed(seed: int | None) -> int | None:
+    return seed if seed is None or seed < 1 << 63 else seed - (1 << 64)
+
+
+def _unsigned(seed: int | None) -> int | None:
+    return None if seed is None else seed % (1 << 64)
+
+
+@torch.compiler.assume_constant_result
+def _name_of(format: Any) -> str | None:
+    return None if format is None else nf.get_format(format).name
+
+
+@torch.compiler.assume_constant_result
+def _dtype_name(dtype: Any) -> str:
+    return float_dtype(dtype, "dtype").name
+
+
+@torch.compiler.assume_constant_result
+def _json(**options: Any) -> str:
+    return json.dumps(options)
+
+
+@torch.compiler.disable
+def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Break the graph, and run it as outside."""
+    return function(*arguments)
+
+
+def quantize(x: Tensor, random_bits: Any, amax: Any, seed: int | None, *options: Any) -> nf.QuantizedArray:
+    format, axis, recipe, block, hadamard, rounding, _, offset = options
+    name = _name_of(format)
+    text = _json(format=name, axis=axis, recipe=recipe, block=block, hadamard=hadamard, rounding=rounding)
+    if isinstance(amax, int | float):
+        amax = torch.full((), amax, dtype=torch.float32, device=x.device)
+    parts = _quantize(
+        x.detach(), random_bits, amax if amax is None else amax.detach(), _signed(seed), offset, text
+    )
+    record, axis, q = BLOCK_FORMATS[str(name)], axis % x.ndim, object.__new__(nf.QuantizedArray)
+    block = record.block if block is None else tuple(block) if isinstance(block, list) else block
+    stored = tuple(x.shape[i] for i in axis_last(axis, x.ndim))
+    fields = {"format": record, "data": parts[0], "scales": parts[1], "axis": axis, "block": block}
+    fields |= {"global_scale": parts[2] if len(parts) > 2 else None, "hadamard": hadamard}
+    fields |= {"shape": tuple(stored[i] for i in axis_restored(axis, x.ndim))}
+    for field, value in (fields | {"_blocking": Blocking(record, stored, block, hadamard)}).items():
+        object.__setattr__(q, field, value)
+    return q
+
+
+def dequantize(q: nf.QuantizedArray, seed: None, dtype: Any) -> Tensor:
+    parts = [part for part in (q.data, q.scales, q.global_scale) if part is not None]
+    text = _json(format=q.format.name, axis=q.axis, block=q.block, hadamard=q.hadamard)
+    return _dequantize(parts, list(q.shape), text, getattr(torch, _dtype_name(dtype)))
+
+
+def encode(x: Tensor, random_bits: Any, seed: int | None, *options: Any) -> Tensor:
+    format, rounding, saturate, _, offset = options
+    text = _json(format=_name_of(format), rounding=rounding, saturate=saturate)
+    return _encode(x.detach(), random_bits, _signed(seed), offset, text)
+
+
+def decode(codes: Tensor, seed: None, format: Any, dtype: Any) -> Tensor:
+    return _decode(codes.detach(), _name_of(format), getattr(torch, _dtype_name(dtype)))
+
+
+_TRACED = {
+    "_plan_quantize": quantize,
+    "_plan_dequantize": dequantize,
+    "_plan_encode": encode,
+    "_plan_decode": decode,
+}
+
+
+def run(
+    run: Callable[..., Any], planner: Any, arrays: dict[str, Any], options: tuple, *placement: Any
+) -> Any:
+    """Stand in for `calls.run`. A call that no operator can express breaks the graph."""
+    out, device, stream, seed = placement
+    first, *others = arrays.values()
+    is_plain = out is None and device is None and stream is None
+    is_plain &= isinstance(first.data if isinstance(first, nf.QuantizedArray) else first, Tensor)
+    is_plain &= all(other is None or isinstance(other, Tensor | int | float) for other in others)
+    if is_plain and planner.__name__ in _TRACED:
+        return _TRACED[planner.__name__](first, *others, seed, *options)
+    return eagerly(run, planner, arrays, options, *placement)
