@@ -1,14 +1,16 @@
 """Opening a checkpoint."""
 
 import html
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from numbafp4.blocking import check_flag
-from numbafp4.checkpoints import folders, own, weights
+from numbafp4.checkpoints import folders, modules, own, weights
 from numbafp4.checkpoints.config import read_config
+from numbafp4.checkpoints.container import File
 from numbafp4.checkpoints.entries import Entry, Summary, Value
 
 _HTML_ROWS = 200
@@ -25,13 +27,25 @@ class Row(NamedTuple):
 class Checkpoint(Mapping[str, Value]):
     """`open_checkpoint` returns this mapping, which reads a tensor only when its values are used."""
 
-    def __init__(self, path: Path, entries: dict[str, Entry]) -> None:
-        self._path, self._entries = path, entries
+    def __init__(self, path: Path, entries: dict[str, Entry], files: Sequence[File] = ()) -> None:
+        self._path, self._entries, self._files = path, entries, files
 
     def __getitem__(self, name: str) -> Value:
+        return self._read(name, self._entries[name].load)
+
+    def _outline(self, name: str) -> Value:
         entry = self._entries[name]
+        return self._read(name, entry.outline or entry.load)
+
+    def _release(self) -> None:
+        """Give back the memory of the pages that have been read."""
+        for file in self._files:
+            for tensor in itertools.islice(file.tensors.values(), 1):
+                tensor.release()
+
+    def _read(self, name: str, load: Callable[[], Value]) -> Value:
         try:
-            return entry.load()
+            return load()
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name!r} in {self._path} cannot be read: {error}") from None
 
@@ -99,13 +113,15 @@ def open_checkpoint(
         entries = {name: Entry(tensor.array) for name, tensor in tensors.items()}
     else:
         is_mistral = paths[0].name.startswith("consolidated") or any("qscale_weight" in n for n in tensors)
+        held = modules.take_entries(tensors)
         entries = weights.entries_of(tensors, read_config(paths[0].parent, is_mistral), files, swizzled)
+        entries = modules.with_exact_scales(entries, files) | held
     for file in ours:
         added = own.entries_of(file)
         if clash := added.keys() & entries.keys():
             raise ValueError(f"the tensor {min(clash)!r} is in {file.path} and in another file")
         entries |= added
-    return Checkpoint(path, entries)
+    return Checkpoint(path, entries, files)
 
 
 def _gguf_entries(paths: list[Path]) -> dict[str, Entry]:

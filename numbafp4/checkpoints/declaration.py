@@ -29,6 +29,11 @@ def settings(
     others = (
         others | {f"{stack.module}.0.{name}" for stack in stacks for name in stack.projections}
     ) - chosen
+    return compressed_tensors(format, style, chosen, others)
+
+
+def compressed_tensors(format: BlockFormat, style: str, chosen: set[str], others: set[str]) -> dict[str, Any]:
+    """Return the settings that quantise the `chosen` modules, and none of the `others`."""
     weights = {
         "num_bits": format.element.bits,
         "type": "float",
@@ -58,7 +63,10 @@ def settings(
 
 
 def _modules(selection: Selection, names: Iterable[str]) -> set[str]:
-    modules = {module for name in names for module in selection.spellings(name)}
+    return with_servers_names({module for name in names for module in selection.spellings(name)})
+
+
+def with_servers_names(modules: set[str]) -> set[str]:
     experts = [module.rpartition(".") for module in modules if EXPERT.fullmatch(f"{module}.weight")]
     return modules | {f"{expert}.{_PROJECTIONS.get(last, last)}" for expert, _, last in experts}
 

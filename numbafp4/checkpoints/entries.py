@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     load: Callable[[], Value]
     summary: Summary | None = None
     outline: Callable[[], Value] | None = None  # gives a value like it in all but its numbers
+    is_module: bool = False  # it is [..., N, K] as a module of ours held it, however the model's own lies
 
     def summarise(self) -> Summary:
         if self.summary:

@@ -20,7 +20,7 @@ _UNNEEDED = (
 )
 
 
-def local_path(model: str | os.PathLike[str], *, whole: bool = False) -> Path:
+def local_path(model: str | os.PathLike[str], *, whole: bool = False, **options: Any) -> Path:
     """Return a path that exists as it is, and otherwise download the model of that id to the Hub's cache.
 
     Args:
@@ -28,6 +28,7 @@ def local_path(model: str | os.PathLike[str], *, whole: bool = False) -> Path:
             text as it was typed, since `Path` drops the `./` that marks a path.
         whole: Whether to download the tokenizer, subfolders and so on too, and not only what
             `open_checkpoint` reads. Copies of the weights for other programs are never downloaded.
+        options: `revision`, `token`, `cache_dir` and `local_files_only`, as the Hub takes them.
     """
     name = os.fspath(model)
     if name and os.path.lexists(name):
@@ -48,20 +49,24 @@ def local_path(model: str | os.PathLike[str], *, whole: bool = False) -> Path:
         ) from None
     inner = named[2].lstrip("/")
     try:
-        return _download(huggingface_hub, named[1], inner, whole) / inner
+        return _download(huggingface_hub, named[1], inner, whole, options) / inner
     except (huggingface_hub.errors.HTTPError, ConnectionError) as error:
         reason = _reason(huggingface_hub.errors, error)
         raise FileNotFoundError(f"No such file or folder: {name!r}, and {reason}") from None
 
 
-def _download(hub: Any, repository: str, inner: str, whole: bool) -> Path:
+def _download(hub: Any, repository: str, inner: str, whole: bool, shared: dict[str, Any]) -> Path:
     """Return the repository's snapshot, with the files that `inner` needs in it."""
 
     def fetch(**options: Any) -> Path:
-        return Path(hub.snapshot_download(repository, **options))
+        return Path(hub.snapshot_download(repository, **shared | options))
 
     try:
-        names = hub.HfApi().list_repo_files(repository)
+        if shared.get("local_files_only"):
+            raise ConnectionError("local_files_only is set")
+        names = hub.HfApi().list_repo_files(
+            repository, revision=shared.get("revision"), token=shared.get("token")
+        )
     except (hub.errors.HTTPError, ConnectionError) as error:
         # Without the Hub the cache serves. The reader names any weights that it lacks.
         wanted = {"ignore_patterns": [*_UNNEEDED, "*.safetensors"]} if whole else {"allow_patterns": []}

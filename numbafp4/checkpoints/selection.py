@@ -25,6 +25,10 @@ def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
+def is_router(module: str) -> bool:
+    return any(re.fullmatch(_KEPT["a router"][0], part) for part in module.lower().split("."))
+
+
 def model_types(config: dict[str, Any]) -> set[str]:
     """Return the model's own, and those of its parts."""
     parts = [config, *(part for part in config.values() if isinstance(part, dict))]
@@ -59,7 +63,7 @@ class Selection:
             module for source in (*stored.values(), *self.sources.values()) for module in self._names(source)
         }
         for pattern in ignore:
-            if not any(_matches(module, pattern) for module in modules):
+            if not any(matches(module, pattern) for module in modules):
                 raise ValueError(f"no module matches the pattern {pattern!r} to ignore")
         self.rearranged = [
             name
@@ -137,7 +141,7 @@ class Selection:
     def _reason(self, source: Source) -> str | None:
         """Say what keeps a matrix, or a stack of them, in floats whichever program loads it."""
         modules = list(self._names(source))
-        if any(_matches(module, pattern) for pattern in self._ignore for module in modules):
+        if any(matches(module, pattern) for pattern in self._ignore for module in modules):
             return "ignored"
         for kind, (pattern, last) in _KEPT.items():
             parts = {part for module in modules for part in module.lower().split(".")[-last:]}
@@ -148,5 +152,5 @@ class Selection:
         return None
 
 
-def _matches(module: str, pattern: str) -> bool:
+def matches(module: str, pattern: str) -> bool:
     return any(fnmatch.fnmatchcase(f".{module}.", f"*.{own}.*") for own in (pattern, module_of(pattern)))

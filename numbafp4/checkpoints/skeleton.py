@@ -68,7 +68,7 @@ class Skeleton:
                 raise UnavailableError(f"{self.loader} has no model of type {config.get('model_type')!r}")
             parsed = self._parsed({})
             with torch.device("meta"):
-                self._model = _model_class(parsed)._from_config(parsed)
+                self._model = model_class(parsed)._from_config(parsed)
                 self._check_fit()
                 for name, module in list(self._model.named_modules()):
                     patch = PATCHES.get(type(module).__name__)
@@ -95,23 +95,7 @@ class Skeleton:
             raise UnavailableError(f"its {type(self._model).__name__} has no place for most of these tensors")
 
     def locate(self, names: Iterable[str]) -> None:
-        """Add to `places`, by the loader's own rules. Some depend on the order of the names."""
-        from transformers import conversion_mapping
-        from transformers import core_model_loading as loading
-
-        rules = conversion_mapping.get_model_conversion_mapping(self._model)
-        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        prefix = self._model.base_model_prefix
-        for name in sorted(names, key=loading.dot_natural_key):
-            target, pattern = loading.rename_source_key(name, renamings, converters, prefix, self._state)
-            packed, plain = (loading.apply_renamings(name + end, renamings) for end in ("_packed", ""))
-            self.places[name] = (
-                Place(name, takes_parts=False)
-                if target not in self._state and name in self._state
-                else Place(target, by_pattern.get(pattern), pattern, packed == f"{plain}_packed")
-            )
+        self.places |= places_in(self._model, self._state, names)
 
     def holds(self, name: str) -> bool:
         return self.places[name].name in self._state
@@ -149,27 +133,23 @@ class Skeleton:
                 groups[place.name].append(source)
             else:
                 unchanged.append(source)
-        converted = [new for target, group in groups.items() for new in self._converted(target, group)]
-        self.locate(source.name for source in converted)
-        return unchanged + converted
+        changed = [new for group in groups.values() for new in self._converted(group)]
+        self.locate(source.name for source in changed)
+        return unchanged + changed
 
-    def _converted(self, target: str, group: list[Source]) -> list[Source]:
+    def _converted(self, group: list[Source]) -> list[Source]:
         import torch
         from transformers.core_model_loading import dot_natural_key
 
         def convert(tensor_of: Callable[[Source], Any]) -> dict[str, Any]:
-            converter = copy.deepcopy(places[0].converter)
-            for source, place in zip(group, places, strict=True):
-                converter.add_tensor(target, source.name, place.pattern, tensor_of(source))
-            results = converter.convert(target, model=self._model, config=self._model.config)
-            return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+            return converted(self._model, self.places, {source.name: tensor_of(source) for source in group})
 
         def read(name: str) -> np.ndarray:
             result = convert(_with_values)[name].to(_torch_dtype(dtype)).contiguous()
             return result.view(torch.uint8).numpy().view(DTYPES[dtype])
 
         group = sorted(group, key=lambda source: dot_natural_key(source.name))
-        places, dtype = [self.places[source.name] for source in group], group[0].dtype
+        dtype = group[0].dtype
         stored, results = tuple(tensor for source in group for tensor in source.stored), convert(_on_meta)
         # Servers know a stack by the name that its experts had in the file.
         expert = EXPERT.fullmatch(group[0].name) if len(results) == 1 else None
@@ -213,7 +193,44 @@ class Skeleton:
         return set(report["missing_keys"])
 
 
-def _model_class(config: Any) -> Any:
+def places_in(
+    model: Any, state: Mapping[str, Any], names: Iterable[str], rules: Any = None
+) -> dict[str, Place]:
+    """Follow the loader's own rules into the model's `state`. Some depend on the order of the names."""
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    rules = conversion_mapping.get_model_conversion_mapping(model) if rules is None else rules
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    places = {}
+    for name in sorted(names, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(
+            name, renamings, converters, model.base_model_prefix, state
+        )
+        packed, plain = (loading.apply_renamings(name + end, renamings) for end in ("_packed", ""))
+        places[name] = (
+            Place(name, takes_parts=False)
+            if target not in state and name in state
+            else Place(target, by_pattern.get(pattern), pattern, packed == f"{plain}_packed")
+        )
+    return places
+
+
+def converted(model: Any, places: Mapping[str, Place], tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Run the converter that these tensors share, and return its results by their names in the model."""
+    from transformers.core_model_loading import dot_natural_key
+
+    first = places[next(iter(tensors))]
+    converter = copy.deepcopy(first.converter)
+    for name in sorted(tensors, key=dot_natural_key):
+        converter.add_tensor(first.name, name, places[name].pattern, tensors[name])
+    results = converter.convert(first.name, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def model_class(config: Any) -> Any:
     import transformers
 
     for name in config.architectures or ():
