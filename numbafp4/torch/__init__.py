@@ -5,10 +5,11 @@ They are for inference: asking for a gradient through one raises.
 
 from numbafp4.torch.experts import Experts
 from numbafp4.torch.functional import grouped_gemm, linear, moe
+from numbafp4.torch.models import quantize_model, warm_up
 from numbafp4.torch.modules import Linear
 from numbafp4.torch.weights import Weights
 
-__all__ = ["Experts", "Linear", "Weights", "grouped_gemm", "linear", "moe"]
+__all__ = ["Experts", "Linear", "Weights", "grouped_gemm", "linear", "moe", "quantize_model", "warm_up"]
 
 # Pickles name a class by its module, and only this one is public.
 Experts.__module__ = Linear.__module__ = Weights.__module__ = __name__

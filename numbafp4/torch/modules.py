@@ -17,6 +17,7 @@ class Layer(torch.nn.Module):
 
     compute_dtype: Any = torch.bfloat16
     batch_invariant = False
+    _was_transposed = False  # in the layer that it replaced
     _is_hf_initialized = True  # so transformers does not try to fill it
 
     def _set_arithmetic(self, compute_dtype: Any, batch_invariant: bool) -> None:

@@ -183,7 +183,10 @@ class Weights(torch.nn.Module):
 
     def _settle(self) -> None:
         """Take the usual form for the device, after a loader has assigned the tensors itself."""
-        self._hold(self._parts(), self.device)
+        likes = empty_parts(self._blocking, _META)
+        self._hold(
+            [part.to(like.dtype) for part, like in zip(self._parts(), likes, strict=True)], self.device
+        )
 
     def extra_repr(self) -> str:
         return f"{self._blocking.format.name}, shape={tuple(self.shape)}"
