@@ -78,7 +78,7 @@ def _fp4(pairs):
     return torch.cat([magnitudes, -magnitudes])[torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).long()]
 
 
-def decode_by_hand(folder, into):
+def decode_by_hand(folder, into, dtype=torch.bfloat16):
     """Write the same model in floats. Transformers rounds what it decodes to bfloat16, and so does this."""
     tensors = safetensors.load_file(folder / "model.safetensors")
     for name in list(tensors):
@@ -90,23 +90,23 @@ def decode_by_hand(folder, into):
             else:
                 scales = scales.float() / tensors.pop(f"{name}_global_scale")
             tensors[name] = (
-                (values.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1).bfloat16()
+                (values.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1).to(dtype)
             )
         elif name.endswith("_proj_scales"):
             name, scales = name.removesuffix("_scales"), 2.0 ** (tensors.pop(name).float() - 127)
-            tensors[name] = (_fp4(tensors.pop(f"{name}_blocks")) * scales[..., None]).flatten(2).mT.bfloat16()
+            tensors[name] = (_fp4(tensors.pop(f"{name}_blocks")) * scales[..., None]).flatten(2).mT.to(dtype)
     config = json.loads((folder / "config.json").read_text())
     del config["quantization_config"]
-    if config["model_type"].startswith("llama4"):
-        tensors = _stacked(tensors)
+    if config["model_type"].startswith(("llama4", "granitemoe", "gemma4", "qwen3_vl_moe")):
+        tensors = _stacked(tensors, is_transposed=config["model_type"].startswith("llama4"))
     into.mkdir()
     (into / "config.json").write_text(json.dumps(config))
     safetensors.save_file({name: t.contiguous() for name, t in tensors.items()}, into / "model.safetensors")
     return into
 
 
-def _stacked(tensors):
-    """With each layer's experts as Llama 4's `gate_up_proj` and `down_proj`."""
+def _stacked(tensors, is_transposed):
+    """With each layer's experts as `gate_up_proj` and `down_proj`."""
     tensors = dict(tensors)
     for first in [name for name in tensors if name.endswith("experts.0.down_proj.weight")]:
         module = first.removesuffix(".0.down_proj.weight")
@@ -116,5 +116,5 @@ def _stacked(tensors):
             for name in ("gate", "up", "down")
         )
         for name, stack in {"gate_up_proj": torch.cat([gate, up], 1), "down_proj": down}.items():
-            tensors[f"{module}.{name}"] = stack.mT
+            tensors[f"{module}.{name}"] = stack.mT if is_transposed else stack
     return tensors

@@ -1,0 +1,95 @@
+"""Whole models on our layers give what the stock model gives with the same weights, decoded by hand."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import numbafp4 as nf
+import numbafp4_reference as reference
+from tests.stacks.test_transformers import COVERING, LOADABLE, MXFP4_ONLY, SETTINGS, UNLOADABLE, Trial
+from tests.stacks.tiny_models import decode_by_hand, output_of, tiny_model, torch
+
+nft, nfh = pytest.importorskip("numbafp4.torch"), pytest.importorskip("numbafp4.transformers")
+
+pytestmark = pytest.mark.filterwarnings("ignore:vLLM and SGLang")
+
+# So that only the order of sums differs from the stock model's.
+EXACT = {"compute_dtype": torch.float32}
+USUAL = {*COVERING, "GPT2LMHeadModel", "NemotronHForCausalLM", "Gemma4ForCausalLM"}
+MODELS = [
+    pytest.param(name, marks=() if name in USUAL else pytest.mark.exhaustive)
+    for name in (*LOADABLE, *UNLOADABLE, "GPT2LMHeadModel")
+]
+
+
+def model_of(name, dtype=torch.float32, **changes):
+    return tiny_model(name, dtype, **SETTINGS.get(name, {}) | changes)
+
+
+def assert_alike(model, expected):
+    actual, expected = output_of(model), output_of(expected)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-4 * expected.abs().max().item())
+
+
+def assert_same(model, expected):
+    torch.testing.assert_close(output_of(model), output_of(expected), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def rounded_by_hand(model, modules, format):
+    model = copy.deepcopy(model)
+    for module in map(model.get_submodule, modules):
+        flips = getattr(module, "is_transposed", type(module).__name__ in ("Conv1D", "Llama4TextExperts"))
+        for name, weight in module.named_parameters(recurse=False):
+            if "bias" not in name:
+                weight = weight.mT if flips else weight
+                weight.copy_(
+                    torch.from_numpy(reference.dequantize(reference.quantize(weight.numpy(), format)))
+                )
+    return model
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("name", MODELS)
+def test_quantising_saving_and_loading(tmp_path, name, format):
+    model = model_of(name)
+    model.save_pretrained(tmp_path / "plain")
+    original, report = copy.deepcopy(model), nft.quantize_model(model, format, **EXACT)
+    assert_alike(model, expected := rounded_by_hand(original, report.quantized, format))
+    assert report.bytes_after == model.get_memory_footprint() < report.bytes_before
+    assert name not in MXFP4_ONLY or any(isinstance(module, nft.Experts) for module in model.modules())
+
+    config = nfh.NumbaFp4Config(format, **EXACT)
+    assert_same(type(model).from_pretrained(tmp_path / "plain", quantization_config=config), model)
+    assert_same(nfh.from_pretrained(tmp_path / "plain", format=format, **EXACT), model)
+
+    model.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
+    loaded = nfh.from_pretrained(tmp_path / "saved", **EXACT)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    # Stock transformers decodes a standard layout to bfloat16, and holds our own in our layers.
+    stock, lacking = type(model).from_pretrained(tmp_path / "saved", output_loading_info=True)
+    assert not lacking["missing_keys"]
+    if any(key.endswith("weight_packed") for key in stock.state_dict()):
+        stock.hf_quantizer.compressor.decompress_model(stock)
+    for key, weight in expected.state_dict().items():
+        module, _, last = key.rpartition(".")
+        if not isinstance(stock.get_submodule(module), nft.Linear | nft.Experts):
+            torch.testing.assert_close(
+                stock.state_dict()[key].float(), weight.float(), rtol=2**-7, atol=0, msg=key
+            )
+        elif "bias" in last:
+            torch.testing.assert_close(stock.state_dict()[key], weight)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("name", [each for each in MODELS if each.values != ("GPT2LMHeadModel",)])
+def test_loading_what_the_command_wrote(tmp_path, name, format):
+    trial = Trial(tmp_path, name)
+    trial.quantize("--format", "mxfp4" if name == "GptOssForCausalLM" else format, "--allow-experts")
+    model = nfh.from_pretrained(trial.out, dtype=torch.float32, **EXACT)
+    decoded = decode_by_hand(trial.out, tmp_path / "decoded", torch.float32)
+    assert_alike(model, type(trial.model).from_pretrained(decoded, dtype=torch.float32))
+    held = sum(module.shape.numel() for module in model.modules() if isinstance(module, nft.Weights))
+    written = nf.open_checkpoint(trial.out)
+    assert held == sum(np.prod(written[weight].shape) for weight in trial.report["quantized"])
