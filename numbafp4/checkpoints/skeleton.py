@@ -172,25 +172,31 @@ class Skeleton:
             if settings["quant_method"] == "compressed-tensors":
                 import compressed_tensors  # noqa: F401
         try:
-            lacking = self._lacking({"quantization_config": settings}, slots)
+            left_out = self._lacking({"quantization_config": settings}, slots)
         except UnavailableError as error:
             # The fault is the folder's only if the original loads.
             self._lacking({}, self._sources)
             return f"loading it raises {error}"
-        lacking = lacking and lacking - self._lacking({}, self._sources)
-        return f"it would leave {len(lacking)} weights random, such as {min(lacking)}" if lacking else None
+        left_out = left_out and left_out - self._lacking({}, self._sources)
+        return f"it would leave {len(left_out)} weights random, such as {min(left_out)}" if left_out else None
 
     def _lacking(self, changes: dict[str, Any], tensors: Mapping[str, Slot | Source]) -> set[str]:
         with _asking():
-            _, report = type(self._model).from_pretrained(
-                None,
-                config=self._parsed(changes),
-                state_dict={name: _on_meta(tensor) for name, tensor in tensors.items()},
-                device_map="meta",
-                use_kernels=False,
-                output_loading_info=True,
-            )
-        return set(report["missing_keys"])
+            return lacking(type(self._model), self._parsed(changes), tensors)
+
+
+def lacking(kind: Any, config: Any, tensors: Mapping[str, Any]) -> set[str]:
+    """Load tensors of these shapes and dtypes, but no values, and return the weights that they leave out."""
+    with _asking():
+        _, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict={name: _on_meta(tensor) for name, tensor in tensors.items()},
+            device_map="meta",
+            use_kernels=False,
+            output_loading_info=True,
+        )
+    return set(report["missing_keys"])
 
 
 def places_in(
@@ -249,7 +255,8 @@ def _torch_dtype(dtype: str) -> Any:
 def _on_meta(tensor: Slot | Source) -> Any:
     import torch
 
-    return torch.empty(tensor.shape, dtype=_torch_dtype(tensor.dtype), device="meta")
+    dtype = _torch_dtype(tensor.dtype) if isinstance(tensor.dtype, str) else tensor.dtype
+    return torch.empty(tensor.shape, dtype=dtype, device="meta")
 
 
 def _with_values(source: Source) -> Any:

@@ -52,10 +52,12 @@ class Survey:
         # On the meta device, transformers has not tied them yet.
         declared = getattr(model, "all_tied_weights_keys", None) or {}
         tied = {name.rpartition(".")[0] for name in (*declared, *declared.values())}
+        is_rwkv = getattr(getattr(model, "config", None), "model_type", None) == "rwkv"
         for module, (name, *_) in names.items():
             self._aliases[name] = names[module]
             is_tied = name in tied or any(len(owners[p]) > 1 for p in _matrices(module))
-            if reason := _obstacle(module, is_tied):
+            is_rescaled = is_rwkv and name.endswith(("attention.output", "feed_forward.value"))
+            if reason := "rescaled in place by the model" if is_rescaled else _obstacle(module, is_tied):
                 self.skipped[name] = reason
                 continue
             for parameter, is_transposed in _weights_of(module).items():

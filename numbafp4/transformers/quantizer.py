@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -98,10 +98,28 @@ class Quantizer(HfQuantizer):
                 for target in survey.of(module)
             }
             survey.replace(module, weights, config._arithmetic)
+        self._holders = [survey.targets[name].holder for name in config._stored]
         if config._quantization:
             self._survey, self._waiting = Survey(model), defaultdict[str, dict[str, Weights]](dict)
             self._candidates = set(self._survey.targets)
             config._quantization.narrow(self._survey)
+
+    def update_weight_conversions(self, rules: list[Any], model: Any = None) -> list[Any]:
+        """A rule for a weight would also match the names of its parts, which are final."""
+        names = [f"{name}.data" for name in self._holders]
+
+        def narrowed(rule: Any) -> Any:
+            if not isinstance(rule, WeightConverter) or all(
+                rule.rename_source_key(name) != (name, rule.source_patterns[0]) for name in names
+            ):
+                return rule
+            sources = [
+                pattern + r"(?!s?\.(?:data|scales|global_scale|layout)$)"
+                for pattern in rule._original_source_patterns
+            ]
+            return WeightConverter(sources, rule._original_target_patterns, rule.operations)
+
+        return [narrowed(rule) for rule in rules]
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """Ignored weights count too, since of several that come from one tensor only the first is asked."""
@@ -135,9 +153,12 @@ class Quantizer(HfQuantizer):
         state, placeholders = {}, {}
         for each in targets:
             weights = waiting[each.parameter]
-            placeholders[each.parameter] = Weights._placeholder(weights._blocking, weights.dtype)
-            tensors = dict(zip(PARTS, weights._parts(), strict=False)) | {"layout": weights.layout}
-            state |= {f"{each.holder}.{part}": tensor for part, tensor in tensors.items()}
+            placeholders[each.parameter] = own = Weights._placeholder(weights._blocking, weights.dtype)
+            for part, tensor in (*zip(PARTS, weights._parts(), strict=False), ("layout", weights.layout)):
+                if part in own._buffers:  # the loader would take a new buffer for a parameter
+                    setattr(own, part, tensor)
+                else:
+                    state[f"{each.holder}.{part}"] = tensor
         survey.replace(target.module, placeholders, config._arithmetic)
         del self._waiting[target.module]
         survey.skip(target.module, "quantised already")
@@ -196,5 +217,5 @@ def attach(model: Any) -> None:
         raise ValueError(
             "another library has quantised this model: load it with numbafp4.transformers.from_pretrained"
         )
-    model.config.quantization_config = NumbaFp4Config()
-    model.hf_quantizer = Quantizer(model.config.quantization_config)
+    model.hf_quantizer = Quantizer(NumbaFp4Config(warm_up=False))
+    model.hf_quantizer.postprocess_model(model)

@@ -1,5 +1,7 @@
 """The tensors that `save_pretrained` writes: a standard layout if one can hold the model, or else our own."""
 
+import copy
+import importlib.util
 import json
 import warnings
 from typing import Any
@@ -16,7 +18,7 @@ from numbafp4.checkpoints.export import STYLES
 from numbafp4.checkpoints.fusion import fused_groups
 from numbafp4.checkpoints.modules import MULTIPLIERS
 from numbafp4.checkpoints.selection import module_of
-from numbafp4.checkpoints.skeleton import places_in
+from numbafp4.checkpoints.skeleton import UnavailableError, lacking, places_in
 from numbafp4.torch.adopted import AdoptedExperts
 from numbafp4.torch.layouts import PARTS, Stored
 from numbafp4.torch.modules import Linear
@@ -120,7 +122,6 @@ class _Saving:
                     return None
                 if np.float32(1) / divisor.numpy()[0] != multiplier.item():
                     exact[name] = multiplier.item()
-        _warn_of_fused_scales(matrices)
         linears = {name for name, layer in self.layers.items() if isinstance(layer, Linear)}
         chosen = declaration.with_servers_names({*map(module_of, matrices), *linears})
         others = {
@@ -129,12 +130,26 @@ class _Saving:
             *(module_of(self._in_files(f"{name}.weight")) for name in self.others),
         }
         settings = declaration.compressed_tensors(self.format, style.name, chosen, others - chosen)
-        # Transformers cannot decode as it loads if it has a rule that splits a weight.
-        settings["dequantize"] = not any(
-            len(rule.target_patterns) > 1 and rule.source_patterns[0].endswith(".weight")
-            for rule in self.rules
-        )
-        return state, {MULTIPLIERS: json.dumps(exact)} if exact else {}, settings
+        for decodes in (True, False):
+            if self._is_loadable(state, settings | {"dequantize": decodes}):
+                _warn_of_fused_scales(matrices)
+                return (
+                    state,
+                    {MULTIPLIERS: json.dumps(exact)} if exact else {},
+                    settings | {"dequantize": decodes},
+                )
+        return None
+
+    def _is_loadable(self, state: dict[str, Tensor], settings: dict[str, Any]) -> bool:
+        """Transformers can take some models' packed weights only if it decodes them late, or not at all."""
+        if not all(map(importlib.util.find_spec, ("accelerate", "compressed_tensors"))):
+            return True
+        config = copy.deepcopy(self.model.config)
+        config.quantization_config = settings
+        try:
+            return not lacking(type(self.model), config, state)
+        except UnavailableError:
+            return False
 
     def _parts(self, holder: str) -> Stored:
         return Stored(*[self.state.get(f"{holder}.{part}") for part in PARTS])

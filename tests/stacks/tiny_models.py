@@ -69,7 +69,8 @@ def output_of(model):
         inputs["input_ids"] = tokens
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = tokens
-    return model(**inputs)[0].float()
+    device = next(parameter.device for parameter in model.parameters() if not parameter.is_meta)
+    return model(**{name: value.to(device) for name, value in inputs.items()})[0].float().cpu()
 
 
 def _fp4(pairs):
