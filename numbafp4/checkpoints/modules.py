@@ -37,7 +37,7 @@ def _joined(layout: Tensor, parts: list[Tensor]) -> QuantizedArray:
 
 
 def with_exact_scales(entries: Mapping[str, Entry], files: Sequence[File]) -> dict[str, Entry]:
-    exact = {}
+    exact: dict[str, float] = {}
     for file in files:
         exact |= parse_object(file.metadata.get(MULTIPLIERS, "{}"), f"the metadata of {file.path}")
     return {

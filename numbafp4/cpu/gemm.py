@@ -40,8 +40,8 @@ class _Multiplier:
         self.loop, self.rows_per_scale = loop_for(row_decoder(blocking)), blocking.rows_per_scale
         self.sizes = blocking.columns, blocking.block_columns, self.rows_per_scale
         self.steps = int(is_float and blocking.hadamard), int(is_float and compute.dtype == BFLOAT16)
-        self.most_rows = _ONE_TASK_MULTIPLIES // max(blocking.rows * blocking.columns, 1) - TILE_ROWS
-        self.most_rows *= blocking.bands == 1
+        rows = _ONE_TASK_MULTIPLIES // max(blocking.rows * blocking.columns, 1)
+        self.most_rows = max(rows - TILE_ROWS, rows > 1) * (blocking.bands == 1)
 
     def run(self, x: np.ndarray, parts: tuple, bias: np.ndarray | None, out: np.ndarray, first: int) -> None:
         """Fill the columns of `out` from `first` on. `parts` and `bias` are cut down to those channels."""

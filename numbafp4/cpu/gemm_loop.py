@@ -135,11 +135,62 @@ def _finish(totals: Any, rests: Any, bias: Any, out: Any, dtype: int, first: int
                 store(out[row].view(np.uint16), first + at, count, bits)
 
 
+@dataclasses.dataclass(frozen=True)
+class _OneRow:
+    """Multiplies each weight as it is decoded, with no panel. Its sums are those of a micro-tile."""
+
+    decoder: RowDecoder
+
+    @device
+    def multiply(self, x: Any, weights: tuple, outer: float, totals: Any, rests: Any) -> None:
+        data, scales, width, first, rows_per_scale = weights
+        shared, k, table = split_scale(outer), x.shape[1], np.empty(256, np.float32)
+        self.decoder.fill_table(table, shared[0])
+        for top in range(0, len(data), _TILE_CHANNELS):
+            channels = tuple(min(top + j, len(data) - 1) for j in unrolled(_TILE_CHANNELS))
+            lines = tuple(
+                self.decoder.line_of(channels[j], first, rows_per_scale) for j in unrolled(_TILE_CHANNELS)
+            )
+            gains = tuple(
+                split_scale(float_of(scales[lines[j], 0])) if self.decoder.is_whole else shared
+                for j in unrolled(_TILE_CHANNELS)
+            )
+            for start in range(0, k, _PANEL_DEPTH):
+                own = (data, channels, scales, lines, width, gains, table)
+                self.add(x, own, start, min(start + _PANEL_DEPTH, k), totals, top)
+            for j in unrolled(_TILE_CHANNELS):
+                rests[channels[j]] = gains[j][1]
+
+    @device
+    def add(self, x: Any, weights: tuple, start: int, end: int, totals: Any, top: int) -> None:
+        data, channels, scales, lines, any_width, gains, table = weights
+        decoder = self.decoder
+        width, acc = decoder.known_width or any_width, registers(_TILE_CHANNELS, FLOATS)
+        for j in unrolled(_TILE_CHANNELS):
+            acc[j] = broadcast(np.float32(0))
+        for block in range(start // width, ceil_div(end, width)):
+            factors = tuple(
+                decoder.scale_at(scales, lines[j], block, gains[j][0], table)
+                for j in unrolled(_TILE_CHANNELS)
+            )
+            begin = block * width if decoder.known_width else max(block * width, start)
+            count = width if decoder.known_width else min(block * width + width, end) - begin
+            for vector in range(count // LANES):
+                column = begin + vector * LANES
+                tokens = load(x, column, LANES)
+                for j in unrolled(_TILE_CHANNELS):
+                    values = decoder.decode(data, channels[j] * data.shape[1], column, factors[j])
+                    acc[j] = multiply_add(tokens, values, acc[j])
+        for j in unrolled(_TILE_CHANNELS):
+            totals[0, top + j] += lane_sum(acc[j])
+
+
 @device
 def _multiply(
-    decoder: RowDecoder, x: Any, data: Any, scale_bytes: Any, bias: Any, out: Any, outer: float, sizes: tuple
+    one_row: _OneRow, x: Any, data: Any, scale_bytes: Any, bias: Any, out: Any, outer: float, sizes: tuple
 ) -> None:
     """Fill the columns of `out` from `first` on, one for each row of `data`, under the scale `outer`."""
+    decoder = one_row.decoder
     first, k, width, rows_per_scale, x_dtype, out_dtype, rotates, rounds = sizes
     staged, channels = _staged(x, k, x_dtype, rotates != 0, rounds != 0), len(data)
     scales = scale_bytes if decoder.format.scale else scale_bytes.view(np.int32)
@@ -149,13 +200,16 @@ def _multiply(
     panel, room, rests = memory, memory[height * _PANEL_PITCH :], memory[(height + 1) * _PANEL_PITCH :]
     totals = np.zeros((len(x), ceil_div(channels, _TILE_CHANNELS) * _TILE_CHANNELS), np.float32)
     rests[:] = 1
-    for top in range(0, channels, height):
+    is_fused = len(x) == 1 and k > 0 and k % (decoder.known_width or LANES) == 0 and width % LANES == 0
+    if is_fused:
+        one_row.multiply(staged, (data, scales, width, first, rows_per_scale), outer, totals, rests)
+    for top in range(0, 0 if is_fused else channels, height):
         count = min(height, channels - top)
         for start in range(0, k, _PANEL_DEPTH):
             depth = min(_PANEL_DEPTH, k - start)
             for i in range(ceil_div(count, _TILE_CHANNELS) * _TILE_CHANNELS):
                 channel = top + min(i, count - 1)
-                line = (first + channel) // rows_per_scale - first // rows_per_scale
+                line = decoder.line_of(channel, first, rows_per_scale)
                 power, rests[channel] = split_scale(float_of(scales[line, 0]) if decoder.is_whole else outer)
                 weights = (data, channel, scales, line, width, room)
                 decoder.decode_row(weights, power, start, depth, (panel, i * _PANEL_PITCH))
@@ -178,4 +232,4 @@ def loop_for(decoder: RowDecoder) -> Any:
         types.float32,
         types.UniTuple(types.intp, 8),
     )
-    return with_signature(_multiply, decoder, types.void(*arguments))
+    return with_signature(_multiply, _OneRow(decoder), types.void(*arguments))

@@ -9,7 +9,16 @@ from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Float, bits_of, ceil_div, float_of, multiply
 from numbafp4.blocking import Blocking
-from numbafp4.cpu.lanes import HAS_LOOK_UP, LANES, broadcast, code_loader, lane_numbers, load, look_up, store
+from numbafp4.cpu.lanes import (
+    HAS_LOOK_UP,
+    LANES,
+    broadcast,
+    code_loader,
+    lane_numbers,
+    load,
+    look_up,
+    store,
+)
 from numbafp4.device.specialise import device
 from numbafp4.formats import BlockFormat
 
@@ -36,6 +45,25 @@ class RowDecoder:
         # Flipping a code's four bits into the top sets the sign, and undoes the table's own flips.
         table = float_of(bits_of(values) ^ lane_numbers() << 28)
         return float_of(bits_of(look_up(table, codes)) ^ codes << 28)
+
+    @device
+    def line_of(self, channel: int, first: int, rows_per_scale: int) -> int:
+        """Return a channel's row of scales, where both are counted from the channel `first`."""
+        return channel if self.format.scale else (first + channel) // rows_per_scale - first // rows_per_scale
+
+    @device
+    def fill_table(self, table: Any, gain: Float) -> None:
+        """Write `gain` times the value of every one-byte scale."""
+        if self.format.scale:
+            for code in range(0, 256, LANES):
+                store(table, code, LANES, multiply(decoder(self.format.scale)(lane_numbers() + code), gain))
+
+    @device
+    def scale_at(self, scales: Any, line: int, block: int, gain: Float, table: Any) -> Float:
+        if self.is_whole:
+            return gain
+        stored = scales[np.uint64(line), np.uint64(block)]
+        return table[stored] if self.format.scale else multiply(float_of(stored), gain)
 
     @device
     def decode_row(self, weights: Any, gain: Float, start: int, depth: int, row: Any) -> None:

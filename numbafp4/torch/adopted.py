@@ -35,7 +35,7 @@ class AdoptedExperts(Experts):
             name: value.copy() if isinstance(value, dict | set) else value
             for name, value in vars(original).items()
         }
-        vars(self).update(
+        self.__dict__.update(
             {
                 name: value
                 for name, value in own.items()

@@ -121,7 +121,7 @@ def decode(codes: Tensor, seed: None, format: Any, dtype: Any) -> Tensor:
     return _decode(codes.detach(), _name_of(format), getattr(torch, _dtype_name(dtype)))
 
 
-_TRACED = {
+_TRACED: dict[str, Callable[..., Any]] = {
     "_plan_quantize": quantize,
     "_plan_dequantize": dequantize,
     "_plan_encode": encode,

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 import numbafp4 as nf
 from numbafp4.checkpoints import folders
@@ -103,7 +103,7 @@ def _skeleton(config: Any, auto_class: Any, trusts_remote_code: bool) -> Any:
         and trusts_remote_code
         and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     ):
-        from transformers import AutoModelForCausalLM as auto_class
+        auto_class = AutoModelForCausalLM
     with torch.device("meta"):
         if hasattr(auto_class, "from_config"):
             model = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trusts_remote_code)

@@ -192,7 +192,7 @@ class _Quantize(ConversionOps):
     def convert(
         self, input_dict: dict[str, Any], model: Any, missing_keys: set[str], **_: Any
     ) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, value in input_dict.items():
             state |= self.quantizer.take(name, value[0] if isinstance(value, list) else value)
             missing_keys.discard(name)

@@ -62,7 +62,7 @@ class _Saving:
             if isinstance(rule, loading.WeightRenaming) and not isinstance(rule, loading.PrefixChange)
         ]
         blockings = [weights._blocking for weights in self.held.values()]
-        self.format = blockings[0].format if blockings else None
+        self.format: Any = blockings[0].format if blockings else None
         self.is_standard = (
             bool(blockings)
             and all(name.rpartition(".")[0] in self.layers for name in self.held)
@@ -87,7 +87,7 @@ class _Saving:
             and is_whole
             and self.model.config.model_type == "gpt_oss"
             and self.format.name == "mxfp4"
-        ):  # type: ignore[union-attr]
+        ):
             return None
         state = self._floats(renames=False)
         for name in self.held:
@@ -180,14 +180,8 @@ class _Saving:
             ]
             if [self._place(name).name for name in names[: len(stacks)]] == stacks:
                 first, down = self._parts(stacks[0]), self._parts(stacks[-1])
-                pieces = [
-                    [*a.chunk(len(stacks) - 1), b]
-                    for i in range(2)
-                    for a, b in zip(first[i], down[i], strict=True)
-                ]  # type: ignore[arg-type]
                 data, scales = (
-                    [piece.clone() for row in half for piece in row]
-                    for half in (pieces[: experts.num_experts], pieces[experts.num_experts :])
+                    _matrices(a, b, len(stacks) - 1) for a, b in zip(first[:2], down[:2], strict=True)
                 )
                 return dict(zip(names, map(Stored, data, scales), strict=True))
         return {}
@@ -202,6 +196,13 @@ class _Saving:
         for name in self.plain.keys() - rearranged.keys():
             state[self._in_files(name) if renames and name not in tied else name] = self.plain[name]
         return state
+
+
+def _matrices(first: Any, down: Any, parts: int) -> list[Tensor]:
+    """Return each expert's projections in turn. They are copies, since saved tensors may share no memory."""
+    return [
+        matrix.clone() for own, last in zip(first, down, strict=True) for matrix in (*own.chunk(parts), last)
+    ]
 
 
 def _warn_of_fused_scales(matrices: dict[str, Stored]) -> None:

@@ -10,7 +10,14 @@ from numbafp4.compat import SIMULATED
 from numbafp4.ops import placement
 from numbafp4.runtime.models import modelled
 from tests.ops.test_moe import expected_of, make_layer
-from tests.support import BFLOAT16, assert_near, assert_same, exact_operand
+from tests.support import (
+    BFLOAT16,
+    USUAL_BLOCKS,
+    assert_close_product,
+    assert_near,
+    assert_same,
+    exact_operand,
+)
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8"])
@@ -127,3 +134,14 @@ def test_the_number_of_rows_does_not_choose_an_invariant_products_device(rng, mo
     with modelled("sm_80") as queue:
         nf.linear(np.ones((rows, 32)), exact_operand(rng, (2, 32), "mxfp4"), batch_invariant=True)
     assert not queue.launched
+
+
+@pytest.mark.parametrize(("format", "block"), USUAL_BLOCKS)
+def test_the_cpu_sums_a_lone_row_as_it_does_any_other(rng, format, block):
+    x = rng.standard_normal((2, 1152), np.float32)
+    q = nf.quantize(
+        rng.standard_normal((131, 1152)) * 2.0 ** rng.integers(-9, 9, (131, 1)), format, block=block
+    )
+    alone = nf.linear(x[:1], q, device="cpu")
+    assert_close_product(alone, x[:1], nf.stack([q]), [1])
+    assert_same(alone, nf.linear(x, q, device="cpu")[:1])
