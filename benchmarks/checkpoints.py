@@ -56,13 +56,19 @@ def sparse_checkpoint(path: Path) -> None:
         file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
 
 
+def text_windows(model: Path | str) -> torch.Tensor:
+    """Return tokens from the start of the language reference that this Python ships."""
+    text = "\n".join(topics[name] for name in sorted(topics))[: 8 * WINDOW * WINDOWS]
+    tokens = transformers.AutoTokenizer.from_pretrained(model)(text, return_tensors="pt").input_ids
+    return tokens[0, : WINDOW * WINDOWS].view(WINDOWS, 1, WINDOW)
+
+
 @torch.no_grad()
 def perplexity(folder: Path) -> float:
-    """Measure it on the start of the language reference that this Python ships. Sums are float32."""
-    text = "\n".join(topics[name] for name in sorted(topics))[: 8 * WINDOW * WINDOWS]
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    """Sums are float32."""
+    windows = text_windows(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    model(tokens[:, :1])  # compressed-tensors decodes at the first call
+    model(windows[0, :, :1])  # compressed-tensors decodes at the first call
     state = model.state_dict()
     for name, value in nf.open_checkpoint(folder).items():
         ours = nf.dequantize(value, dtype="bfloat16") if isinstance(value, nf.QuantizedArray) else value
@@ -72,7 +78,6 @@ def perplexity(folder: Path) -> float:
             raise AssertionError(f"transformers has other values for {name}")
     model = transformers.AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
     model.load_state_dict({name: state[name] for name in model.state_dict()})
-    windows = tokens[0, : WINDOW * WINDOWS].view(WINDOWS, 1, WINDOW)
     return math.exp(sum(model(window, labels=window).loss.item() for window in windows) / WINDOWS)
 
 

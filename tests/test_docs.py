@@ -10,6 +10,8 @@ PAGES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
+# These need PyTorch and transformers, and `tests/stacks/` runs them.
+WITH_MODELS = {"README.md": [PAGES["README.md"].pop(0)], "models.md": PAGES.pop("models.md")}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_docs import WITH_MODELS
+
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
@@ -25,6 +27,14 @@ def test_examples(script, needs, success):
     command = [sys.executable, ROOT / "examples" / script]
     result = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=600)
     assert (result.returncode, result.stdout.count(success)) == (0, 2), result.stderr
+
+
+@pytest.mark.filterwarnings("ignore:vLLM and SGLang")
+@pytest.mark.parametrize("page", WITH_MODELS)
+def test_the_pages_on_models(page, monkeypatch, tmp_path):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(WITH_MODELS[page]), {"__name__": __name__})
 
 
 def has_plot(notebook):

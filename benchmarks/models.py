@@ -1,0 +1,124 @@
+"""Whole models beside the same ones in bfloat16: a real one on the CPU, or real shapes on a GPU."""
+
+import argparse
+import copy
+import math
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import numbafp4.torch as nft
+import numbafp4.transformers as nfh
+from benchmarks.checkpoints import MODEL, seconds_and_megabytes, text_windows
+from benchmarks.report import print_row, versions, write_json
+
+_QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128}
+# Each one's layers, its config's class, and the settings that differ from that class's own.
+SHAPES: dict[str, tuple[int, Callable[..., Any], dict[str, Any]]] = {
+    "qwen3-8b": (
+        36,
+        transformers.Qwen3Config,
+        _QWEN3 | {"intermediate_size": 12288, "num_key_value_heads": 8},
+    ),
+    "qwen3-30b-a3b": (48, transformers.Qwen3MoeConfig, _QWEN3 | {"num_key_value_heads": 4}),
+    "gpt-oss-20b": (24, transformers.GptOssConfig, {"num_local_experts": 32}),
+}
+_NEW_TOKENS, _PREFILL = 64, 4096
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """Return the best of three runs, after two that compile and capture."""
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times[2:])
+
+
+def tokens_a_second(model: Any, **options: Any) -> float:
+    prompt = torch.arange(100, 120, device=model.device)[None]
+    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    return _NEW_TOKENS / seconds(lambda: model.generate(prompt, do_sample=False, **lengths, **options))
+
+
+@torch.no_grad()
+def perplexity(model: Any) -> float:
+    windows = text_windows(MODEL)
+    return math.exp(sum(model(window, labels=window).loss.item() for window in windows) / len(windows))
+
+
+def on_the_cpu() -> Iterator[dict[str, Any]]:
+    for format in (None, "mxfp8", "nvfp4", "mxfp4"):
+        stock = transformers.AutoModelForCausalLM
+        model = nfh.from_pretrained(MODEL, format=format) if format else stock.from_pretrained(MODEL)
+        figures = {"format": format or "bfloat16", "MB": model.get_memory_footprint() / 1e6, "peak MB": None}
+        if format:
+            work = f"nfh.from_pretrained({MODEL!r}, format={format!r})"
+            figures["peak MB"] = seconds_and_megabytes(f"import numbafp4.transformers as nfh; {_WARM}", work)[
+                1
+            ]
+        figures["tokens/s"] = tokens_a_second(model)
+        yield figures | {"perplexity": perplexity(model.to(torch.float32))}
+
+
+# What any model needs, whatever its size: its code, and the compiled loops.
+_WARM = (
+    "import transformers.models.llama.modeling_llama, numbafp4 as nf, numpy as np; "
+    "nf.warm_up(nf.quantize(np.ones((4, 64), 'bfloat16'), 'nvfp4'))"
+)
+
+
+@torch.no_grad()
+def on_a_gpu(name: str, share: float) -> Iterator[dict[str, Any]]:
+    layers, kind, settings = SHAPES[name]
+    with torch.device("cuda"):
+        config = kind(num_hidden_layers=round(layers * share), **settings)
+        plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    prompt = torch.randint(1000, (1, _PREFILL), device="cuda")
+    for format, compute_dtype in (
+        (None, None),
+        ("nvfp4", "bfloat16"),
+        ("mxfp4", "bfloat16"),
+        ("mxfp4", "e4m3"),
+    ):
+        model = copy.deepcopy(plain)
+        if format:
+            nft.quantize_model(model, format, compute_dtype=compute_dtype)
+            nft.warm_up(model)
+        torch.compiler.reset()
+        yield {
+            "model": name,
+            "format": f"{format} x {compute_dtype}" if format else "bfloat16",
+            "prefill ms": 1e3 * seconds(lambda model=model: model(prompt, logits_to_keep=1)),
+            "eager tokens/s": tokens_a_second(model),
+            "graph tokens/s": tokens_a_second(model, cache_implementation="static"),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", choices=SHAPES, nargs="+", help="these shapes, with random weights")
+    parser.add_argument("--share", type=float, default=0.25, help="of their layers")
+    parser.add_argument("--json", type=Path, default=Path("results/models.json"))
+    options, cases = parser.parse_args(), []
+    for case in (
+        (case for name in options.gpu for case in on_a_gpu(name, options.share))
+        if options.gpu
+        else on_the_cpu()
+    ):
+        if not cases:
+            print_row(*case, width=18)
+        print_row(*case.values(), width=18)
+        cases.append(case)
+    write_json(options.json, {"versions": versions("torch", "transformers"), "cases": cases})
+
+
+if __name__ == "__main__":
+    main()
