@@ -32,7 +32,8 @@ def run(
     The planner gets each array as an Operand, unless it is None or one of the library's own classes. It may
     look at shapes, dtypes and devices, but not at values, since its plan is kept for later calls.
     """
-    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+    torch = sys.modules.get("torch") if "torch._dynamo" in sys.modules else None
+    if torch is not None and torch.compiler.is_dynamo_compiling():
         from numbafp4.torch import casts
 
         return casts.run(run, planner, arrays, options, out, device, stream, seed)

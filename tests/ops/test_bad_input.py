@@ -129,7 +129,7 @@ MISTAKES = [
     ("data has shape (4, 16)", lambda: wrapped(shape=(4, 30))),
     ("needs a global_scale", lambda: wrapped("nvfp4", block=32)),
     ("global_scale must be None", lambda: wrapped(global_scale=1.0)),
-    ("global_scale has shape (2,)", lambda: wrapped("nvfp4", block=32, global_scale=[1, 2])),
+    ("global_scale has shape (3,)", lambda: wrapped("nvfp4", block=32, global_scale=[1, 2, 3])),
     ("qs[1] has shape (4, 32)", lambda: nf.stack([W[0], wrapped()])),
     ("stack takes matrices", lambda: nf.stack([W])),
     ("one QuantizedArray or more", lambda: nf.stack([])),
