@@ -25,6 +25,16 @@ RECIPES = [(name, recipe) for name in BLOCK_FORMATS for recipe in nf.get_format(
 
 # What the files in data/stored-0.1.0 were made from.
 STORED, STORED_WEIGHTS = DATA / "stored-0.1.0", (np.arange(6 * 64).reshape(6, 64) % 23 - 11).astype("f4") / 4
+VERSION_2 = DATA / "stored-version-2"
+
+
+def rounded(x, format):
+    return reference.dequantize(reference.quantize(x, format))
+
+
+def stored_bands():
+    """The values of the array in VERSION_2, whose halves have their own global scales."""
+    return np.vstack([rounded(half, "nvfp4") for half in (STORED_WEIGHTS[:3], 3 * STORED_WEIGHTS[3:])])
 
 
 def on_gpu(array):

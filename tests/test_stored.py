@@ -1,4 +1,4 @@
-"""What version 0.1.0 pickled still opens, whole."""
+"""What earlier releases stored still opens, whole."""
 
 import pickle
 
@@ -6,7 +6,16 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from tests.support import BLOCK_FORMATS, ELEMENTS, STORED, STORED_WEIGHTS, assert_same_quantized
+from tests.support import (
+    BLOCK_FORMATS,
+    ELEMENTS,
+    STORED,
+    STORED_WEIGHTS,
+    VERSION_2,
+    assert_same,
+    assert_same_quantized,
+    stored_bands,
+)
 
 
 def stored(name):
@@ -29,6 +38,12 @@ def test_quantized_arrays(format, options):
     q, expected = stored("arrays")[format], reference.quantize(STORED_WEIGHTS, format, **options)
     assert_same_quantized(q, expected)
     assert (nf.dequantize(q) == reference.dequantize(expected)).all()
+
+
+def test_bands():
+    pickled = pickle.loads((VERSION_2 / "bands.pickle").read_bytes())
+    for q in (pickled, nf.open_checkpoint(VERSION_2 / "bands.safetensors")["q"]):
+        assert_same(nf.dequantize(q), stored_bands())
 
 
 def test_digit_schemes_and_comparisons():
