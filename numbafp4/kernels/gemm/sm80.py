@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.arithmetic.primitives import Int, i32, maximum, select
 from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.copies import commit_copies, wait_for_copies
@@ -19,7 +20,7 @@ from numbafp4.device.ptx.mma import load_matrices
 from numbafp4.device.ptx.warp import block_count, block_index, from_lane, sync_threads, thread_index
 from numbafp4.device.specialise import device, inline, registers, unrolled
 from numbafp4.kernels.gemm.decoders import NO_SCALE_WORDS
-from numbafp4.kernels.gemm.epilogues import TileWriter
+from numbafp4.kernels.gemm.epilogues import FloatEpilogue, TileWriter
 from numbafp4.kernels.gemm.layout import K_TILE_BYTES, K_TILE_SCALE_BYTES
 from numbafp4.kernels.gemm.loaders import AsyncLoader, WeightRuns, swizzled
 from numbafp4.kernels.gemm.mma import Accumulators, MmaSync
@@ -39,8 +40,9 @@ cuda = import_cuda()
 def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
     tile, problem = spec.tile, params.problem
     spec.overlap.wait()
-    thread, index = i32(thread_index() & 127), udiv(block_index(), problem.splits)
-    split, takers = i32(block_index() - index * problem.splits), udiv(block_count(), problem.splits)
+    splits = problem.splits if spec.writes_sums else i32(1)
+    thread, index = i32(thread_index() & 127), udiv(block_index(), splits)
+    split, takers = i32(block_index() - index * splits), udiv(block_count(), splits)
     role = Role(i32(0), from_lane(thread_index() >> 7, 0) if tile.split_k > 1 else i32(0), thread)
     acc = registers(spec.acc.count, spec.acc.dtype)
     has_special_values = load_words("global", 1)(params.weights)[0] if spec.special_mainloop else 0
@@ -54,7 +56,7 @@ def sm80_gemm(spec: "Sm80Gemm", params: Params) -> None:
             break
         place = _moved_down(work, split * problem.rows)
         targets = tuple(spec.epilogue.aim(params, place, i, thread) for i in unrolled(tile.n_blocks))
-        share = k_share(work, i32(split * tile.split_k + role.split), i32(problem.splits * tile.split_k), 1)
+        share = k_share(work, i32(split * tile.split_k + role.split), i32(splits * tile.split_k), 1)
         spec.acc.clear(acc)
         if spec.special_mainloop and has_special_values:
             spec.special_mainloop.run(params, share, role, acc)
@@ -211,6 +213,11 @@ class Sm80Gemm:
     @property
     def epilogue(self) -> Any:
         return self.parts.epilogue
+
+    @property
+    def writes_sums(self) -> bool:
+        """Only such a kernel's blocks can split K, so the others keep no registers for that."""
+        return type(self.epilogue) is FloatEpilogue and self.epilogue.dtype == FLOAT32
 
     @property
     def acc(self) -> Accumulators:
