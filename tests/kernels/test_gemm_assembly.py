@@ -111,12 +111,16 @@ def test_the_hopper_kernel(tile, parts, tmp_path):
         for *case, marks in sm80_cases(parts, parts.decoder.types.architectures, turn)
     ],
 )
-def test_the_mma_sync_kernel(kernel, architecture):
-    (ptx, _, report), tile = assembled(kernel, architecture), kernel.spec.tile
+def test_the_mma_sync_kernel(kernel, architecture, tmp_path):
+    (ptx, cubin, report), tile = assembled(kernel, architecture), kernel.spec.tile
     most = 99 if architecture[3:5] in ("86", "89", "12") else 227
     assert 0 < tile.resident_blocks * tile.shared_bytes <= most << 10
     assert ("m16n8k16" if kernel.spec.parts.decoder.types == BF16 else "m16n8k32") in ptx
-    assert ", 0 bytes spill stores" in report
+    if spilled := int(re.search(r"(\d+) bytes spill stores", report)[1]):
+        # A few words may wait out the loop along K, which runs from one barrier to the next.
+        assert spilled <= (0 if architecture == "sm_90a" else 12)
+        loops = [part for part in disassembled(cubin, tmp_path).split("BAR.SYNC") if "MMA" in part]
+        assert {bool(re.search("STL|LDL", loop)) for loop in loops} == {False}
 
 
 # The weights' format, the multiply, and the one instruction that the patched kernel must hold.
