@@ -16,12 +16,15 @@ from numbafp4.cpu.pieces import LOOP_DTYPES, read_only
 from numbafp4.cpu.quantize import quantize
 from numbafp4.operands import Compute, Packed, Weights, fp8_tokens
 from numbafp4.rounding import Rounding
+from numbafp4.runtime import openmp
 from numbafp4.runtime.plan_cache import CAPACITY
 from numbafp4.runtime.threads import for_each, thread_count
 
 _TASK_ROWS, _TASK_CHANNELS, _TASK_X_BYTES = 256, 1024, 8 << 20
 # Waking another thread takes longer than this many multiplies, with decoding counted as a few rows.
 _ONE_TASK_MULTIPLIES = 1 << 22
+# A team's threads are awake, so far less is worth sharing. Shares are whole vectors of the result.
+_LEAST_SHARE_WEIGHTS, _SHARE_STEP = 1 << 15, 16
 _BYTE, _NO_BIAS = np.dtype(np.uint8), np.empty(0, FLOAT32)
 _X_NUMBERS = {dtype: DTYPE_NUMBERS[dtype] for dtype in LOOP_DTYPES}
 _contiguous = np.ascontiguousarray
@@ -33,6 +36,10 @@ class _Task(NamedTuple):
     channels: slice
 
 
+def _most_task_rows(k: int) -> int:
+    return max(TILE_ROWS, min(_TASK_ROWS, _TASK_X_BYTES // (4 * k + 1)))
+
+
 class _Multiplier:
     """The loop and its constants for one kind of product. Finding them takes longer than a small one."""
 
@@ -42,10 +49,29 @@ class _Multiplier:
         self.steps = int(is_float and blocking.hadamard), int(is_float and compute.dtype == BFLOAT16)
         rows = _ONE_TASK_MULTIPLIES // max(blocking.rows * blocking.columns, 1)
         self.most_rows = max(rows - TILE_ROWS, rows > 1) * (blocking.bands == 1)
+        self.most_team_rows = _most_task_rows(blocking.columns) * (blocking.bands == 1)
+        self.most_shares = max(blocking.rows * blocking.columns // _LEAST_SHARE_WEIGHTS, 1)
+        self.least_shares = ceil_div(blocking.rows, _TASK_CHANNELS)
 
-    def run(self, x: np.ndarray, parts: tuple, bias: np.ndarray | None, out: np.ndarray, first: int) -> None:
+    def sharing(self, rows: int, n: int) -> tuple[int, int, int] | None:
+        """Return a team's start and threads, and the channels in a share, if one call of the loop will do."""
+        team = openmp.team
+        if team and rows <= self.most_team_rows and 1 < (threads := team.size()) <= thread_count():
+            shares = min(ceil_div(self.least_shares, threads) * threads, self.most_shares * rows)
+            return team.start, threads, ceil_div(n, shares * _SHARE_STEP) * _SHARE_STEP
+        return (0, 1, n) if rows <= self.most_rows else None
+
+    def run(
+        self,
+        x: np.ndarray,
+        parts: tuple,
+        bias: np.ndarray | None,
+        out: np.ndarray,
+        first: int,
+        sharing: tuple,
+    ) -> None:
         """Fill the columns of `out` from `first` on. `parts` and `bias` are cut down to those channels."""
-        data, scales, outer = parts
+        (data, scales, outer), (start, threads, share) = parts, sharing
         if (number := _X_NUMBERS.get(x.dtype)) is None or not x.flags.c_contiguous:
             x, number = read_only(x, FLOAT32), 0
         self.loop(
@@ -55,7 +81,7 @@ class _Multiplier:
             _NO_BIAS if bias is None else read_only(bias, FLOAT32),
             out.view(_BYTE),
             1.0 if outer is None else outer.item(),
-            (first, *self.sizes, number, DTYPE_NUMBERS[out.dtype], *self.steps),
+            (start, threads, first, share, *self.sizes, number, DTYPE_NUMBERS[out.dtype], *self.steps),
         )
 
 
@@ -64,8 +90,7 @@ _multipliers: dict[tuple, _Multiplier] = {}
 
 def _tasks(offsets: np.ndarray, blocking: Blocking) -> Iterator[_Task]:
     (_, n, k), band = blocking.shape, blocking.band_rows
-    most_rows = max(TILE_ROWS, min(_TASK_ROWS, _TASK_X_BYTES // (4 * k + 1)))
-    bounds = offsets.tolist()
+    most_rows, bounds = _most_task_rows(k), offsets.tolist()
     busy = [expert for expert in range(len(bounds) - 1) if bounds[expert + 1] > bounds[expert]]
     # Enough tasks to balance the threads, even when one expert has all the rows.
     per_task = n * max(len(busy), bounds[-1] // most_rows) // (4 * thread_count())
@@ -116,8 +141,8 @@ def multiply_grouped(
     values, (experts, n, k) = x if isinstance(x, np.ndarray) else _decoded(x), blocking.shape
     if out.ndim != 2:
         values, out = values.reshape(out.size // n, k), out.reshape(-1, n)
-    if offsets is None and len(out) <= multiplier.most_rows and packed.data.ndim == 2:
-        multiplier.run(values, packed[1:], bias, out, 0)
+    if offsets is None and packed.data.ndim == 2 and (sharing := multiplier.sharing(len(out), n)):
+        multiplier.run(values, packed[1:], bias, out, 0, sharing)
         return
     _, data, scales, global_scale = cast(Packed, weights.with_expert_axis().stored)
     biases, height = None if bias is None else np.broadcast_to(bias, (experts, n)), multiplier.rows_per_scale
@@ -132,6 +157,6 @@ def multiply_grouped(
         )
         own_bias = None if biases is None else biases[expert, channels]
         parts = data[expert, channels], scales[expert, lines], outer
-        multiplier.run(values[rows], parts, own_bias, out[rows], channels.start)
+        multiplier.run(values[rows], parts, own_bias, out[rows], channels.start, (0, 1, n))
 
     for_each(run, _tasks(np.array([0, len(out)]) if offsets is None else offsets, blocking))

@@ -28,6 +28,7 @@ from numbafp4.blocking import HADAMARD_SIZE
 from numbafp4.cpu.lanes import FLOATS, LANES, REGISTERS, broadcast, lane_sum, load, multiply_add, store
 from numbafp4.cpu.loops import compiled, with_signature
 from numbafp4.cpu.panels import RowDecoder
+from numbafp4.cpu.team import run_shares
 from numbafp4.device.specialise import device, inline, registers, specialise, unrolled
 
 # The loop takes `x` and its result as bytes, with a number for their dtype, so that one serves them all.
@@ -187,11 +188,18 @@ class _OneRow:
 
 @device
 def _multiply(
-    one_row: _OneRow, x: Any, data: Any, scale_bytes: Any, bias: Any, out: Any, outer: float, sizes: tuple
+    one_row: _OneRow, share: int, x: Any, weights: tuple, out: Any, outer: float, sizes: tuple
 ) -> None:
-    """Fill the columns of `out` from `first` on, one for each row of `data`, under the scale `outer`."""
-    decoder = one_row.decoder
-    first, k, width, rows_per_scale, x_dtype, out_dtype, rotates, rounds = sizes
+    """Fill a share of the columns of `out` from `origin` on, under the scale `outer`."""
+    decoder, (all_data, all_scales, all_biases) = one_row.decoder, weights
+    origin, share_size, k, width, rows_per_scale, x_dtype, out_dtype, rotates, rounds = sizes
+    skip = share * share_size
+    first, data, bias = (
+        origin + skip,
+        all_data[skip : skip + share_size],
+        all_biases[skip : skip + share_size],
+    )
+    scale_bytes = all_scales[decoder.line_of(skip, origin, rows_per_scale) :]
     staged, channels = _staged(x, k, x_dtype, rotates != 0, rounds != 0), len(data)
     scales = scale_bytes if decoder.format.scale else scale_bytes.view(np.int32)
     # With few rows a weight is used too little to be worth keeping, so the panel shrinks to fit L1.
@@ -218,18 +226,25 @@ def _multiply(
 
 
 @functools.cache
+def _share_loop(decoder: RowDecoder) -> Any:
+    return compiled(specialise(_multiply, _OneRow(decoder)), decoder)
+
+
+@device
+def _multiply_shares(
+    decoder: RowDecoder, x: Any, data: Any, scales: Any, bias: Any, out: Any, outer: float, sizes: tuple
+) -> None:
+    """Fill a column for each row of `data`. `sizes` is a team's start and threads, and then `_multiply`'s."""
+    shares, arguments = ceil_div(len(data), sizes[3]), (x, (data, scales, bias), out, outer, sizes[2:])
+    if run_shares(sizes[0], sizes[1], shares, _share_loop(decoder), arguments) < shares:
+        raise MemoryError("no memory for a product's working copies")
+
+
+@functools.cache
 def loop_for(decoder: RowDecoder) -> Any:
-    """Return `_multiply` for one kind of weights. Its arrays must be contiguous."""
+    """Return `_multiply_shares` for one kind of weights. Its arrays must be contiguous."""
     source, floats = (
         types.Array(*kind, "C", readonly=True) for kind in ((types.uint8, 2), (types.float32, 1))
     )
-    arguments = (
-        source,
-        source,
-        source,
-        floats,
-        types.uint8[:, ::1],
-        types.float32,
-        types.UniTuple(types.intp, 8),
-    )
-    return with_signature(_multiply, _OneRow(decoder), types.void(*arguments))
+    arguments = source, source, source, floats, types.uint8[:, ::1], types.float32
+    return with_signature(_multiply_shares, decoder, types.void(*arguments, types.UniTuple(types.intp, 11)))

@@ -7,10 +7,13 @@ from torch import Tensor
 
 import numbafp4 as nf
 from numbafp4.ops.placement import check_compute
+from numbafp4.runtime import openmp
 from numbafp4.torch import operators
 from numbafp4.torch.layouts import Stored
 from numbafp4.torch.tracing import is_watched
 from numbafp4.torch.weights import Ready, Weights
+
+openmp.borrow(torch._C.__file__, torch.get_num_threads)
 
 
 def linear(
