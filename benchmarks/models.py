@@ -2,8 +2,11 @@
 
 import argparse
 import copy
+import functools
 import math
+import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +30,7 @@ SHAPES: dict[str, tuple[int, Callable[..., Any], dict[str, Any]]] = {
     "qwen3-30b-a3b": (48, transformers.Qwen3MoeConfig, _QWEN3 | {"num_key_value_heads": 4}),
     "gpt-oss-20b": (24, transformers.GptOssConfig, {"num_local_experts": 32}),
 }
-_NEW_TOKENS, _PREFILL = 64, 4096
+_NEW_TOKENS, _PREFILL, _TURNS = 64, 4096, 15
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -42,10 +45,22 @@ def seconds(work: Callable[[], object]) -> float:
     return min(times[2:])
 
 
-def tokens_a_second(model: Any, **options: Any) -> float:
+def generate(model: Any, **options: Any) -> None:
     prompt = torch.arange(100, 120, device=model.device)[None]
-    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
-    return _NEW_TOKENS / seconds(lambda: model.generate(prompt, do_sample=False, **lengths, **options))
+    model.generate(prompt, do_sample=False, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS, **options)
+
+
+def tokens_a_second(model: Any, **options: Any) -> float:
+    return _NEW_TOKENS / seconds(lambda: generate(model, **options))
+
+
+def speeds_in_turns(models: list[Any]) -> list[float]:
+    """Return each one's median tokens a second. They take turns, since shared cores change speed."""
+    turns = [
+        [timeit.timeit(functools.partial(generate, model), number=1) for model in models]
+        for _ in range(_TURNS)
+    ]
+    return [_NEW_TOKENS / statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 @torch.no_grad()
@@ -55,17 +70,19 @@ def perplexity(model: Any) -> float:
 
 
 def on_the_cpu() -> Iterator[dict[str, Any]]:
-    for format in (None, "mxfp8", "nvfp4", "mxfp4"):
-        stock = transformers.AutoModelForCausalLM
-        model = nfh.from_pretrained(MODEL, format=format) if format else stock.from_pretrained(MODEL)
+    formats, stock = (None, "mxfp8", "nvfp4", "mxfp4"), transformers.AutoModelForCausalLM
+    models = [
+        nfh.from_pretrained(MODEL, format=format) if format else stock.from_pretrained(MODEL)
+        for format in formats
+    ]
+    for format, model, speed in zip(formats, models, speeds_in_turns(models), strict=True):
         figures = {"format": format or "bfloat16", "MB": model.get_memory_footprint() / 1e6, "peak MB": None}
         if format:
             work = f"nfh.from_pretrained({MODEL!r}, format={format!r})"
-            figures["peak MB"] = seconds_and_megabytes(f"import numbafp4.transformers as nfh; {_WARM}", work)[
-                1
-            ]
-        figures["tokens/s"] = tokens_a_second(model)
-        yield figures | {"perplexity": perplexity(model.to(torch.float32))}
+            _, figures["peak MB"] = seconds_and_megabytes(
+                f"import numbafp4.transformers as nfh; {_WARM}", work
+            )
+        yield figures | {"tokens/s": speed, "perplexity": perplexity(model.to(torch.float32))}
 
 
 # What any model needs, whatever its size: its code, and the compiled loops.
