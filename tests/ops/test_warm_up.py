@@ -10,7 +10,7 @@ from numbafp4.cpu.gemm_loop import loop_for
 from numbafp4.runtime import builders, devices, toolchain
 from numbafp4.runtime.models import ModelQueue
 from tests.kernels.assembly import small_kernel
-from tests.support import BFLOAT16, exact_operand, numbafp4, run_python
+from tests.support import BFLOAT16, disassembled, exact_operand, numbafp4, run_python
 
 pytestmark = pytest.mark.toolchain
 
@@ -70,7 +70,10 @@ def test_builders_give_the_cubins_that_this_process_would(monkeypatch, tmp_path)
     monkeypatch.setattr(builders, "thread_count", lambda: 2)
     kernel, reports = small_kernel(), []
     cubins = builders.build_all([kernel, kernel], "sm_80", lambda: reports.append(None))
-    assert cubins == {kernel: toolchain.finished(toolchain.compile_kernel(kernel, "sm_80"), "sm_80")}
+    own = toolchain.finished(toolchain.compile_kernel(kernel, "sm_80"), "sm_80")
+    # Only the code can be equal, since Numba numbers its symbols by what a process has compiled before.
+    assert cubins.keys() == {kernel}
+    assert disassembled(cubins[kernel], tmp_path) == disassembled(own, tmp_path)
     assert len(reports) == 2
     assert builders.missing([kernel], "sm_80") == []
     assert builders.missing([kernel], "sm_89") == [kernel]
