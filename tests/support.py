@@ -28,8 +28,8 @@ STORED, STORED_WEIGHTS = DATA / "stored-0.1.0", (np.arange(6 * 64).reshape(6, 64
 VERSION_2 = DATA / "stored-version-2"
 
 
-def rounded(x, format):
-    return reference.dequantize(reference.quantize(x, format))
+def rounded(x, format, **options):
+    return reference.dequantize(reference.quantize(x, format, **options))
 
 
 def stored_bands():

@@ -22,6 +22,7 @@ from tests.support import (
     exact_operand,
     on_gpu,
     on_host,
+    rounded,
     small_integers,
 )
 
@@ -158,7 +159,7 @@ def test_modmatmul(device, rng, method, dtype):
 @given(generators, st.sampled_from(["mxfp4", "nvfp4"]))
 def test_compare(device, rng, format):
     x = rng.standard_normal(sizes(rng, 2, least=3), np.float32)
-    error = reference.dequantize(reference.quantize(x, format)).astype(np.float64) - x
+    error = rounded(x, format).astype(np.float64) - x
     (row,) = nf.compare(disguised(rng, x, device), [format], device=device)
     assert row.max_error == np.abs(error).max()
     assert row.sqnr == pytest.approx(

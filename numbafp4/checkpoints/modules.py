@@ -8,11 +8,11 @@ import numpy as np
 from numbafp4.checkpoints.container import File, Tensor
 from numbafp4.checkpoints.entries import Entry
 from numbafp4.checkpoints.files import parse_object
+from numbafp4.checkpoints.own import PARTS
 from numbafp4.quantized import QuantizedArray
 
 # Global scales by their weights' names, where a layout stores a divisor that does not invert to them.
 MULTIPLIERS = "numbafp4.multipliers"
-_PARTS = ("data", "scales", "global_scale")
 
 
 def take_entries(tensors: dict[str, Tensor]) -> dict[str, Entry]:
@@ -22,7 +22,7 @@ def take_entries(tensors: dict[str, Tensor]) -> dict[str, Entry]:
         prefix = name.removesuffix("layout")
         if tensors[name].dtype == "U8" and f"{prefix}data" in tensors:
             layout = tensors.pop(name)
-            parts = [tensors.pop(prefix + part) for part in _PARTS if prefix + part in tensors]
+            parts = [tensors.pop(prefix + part) for part in PARTS if prefix + part in tensors]
             own = prefix[:-2] if f".{prefix}".endswith(".weights.") else prefix[:-1]
             entries[own] = Entry(functools.partial(_joined, layout, parts), is_module=True)
     return entries

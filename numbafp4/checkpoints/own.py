@@ -20,7 +20,7 @@ from numbafp4.runtime.context import Operand, to_host
 
 # Version 2 adds global scales for bands of rows. A file that has none is written as version 1.
 KEY, _VERSIONS = "numbafp4", (1, 2)
-_PARTS = ("data", "scales", "global_scale")
+PARTS = ("data", "scales", "global_scale")
 # Every release of safetensors that is supported opens these.
 _NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "C64" and "FNUZ" not in name}
 
@@ -113,9 +113,7 @@ def entries_of(file: File) -> dict[str, Entry]:
 
 def _parts_of(described: Any) -> tuple[str, ...]:
     return (
-        _PARTS
-        if isinstance(described, dict) and str(described.get("format")).startswith("nv")
-        else _PARTS[:2]
+        PARTS if isinstance(described, dict) and str(described.get("format")).startswith("nv") else PARTS[:2]
     )
 
 

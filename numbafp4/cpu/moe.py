@@ -14,6 +14,13 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
+def activated(name: str, hidden: np.ndarray) -> np.ndarray:
+    """Apply a gated activation to rows of gates and their partners."""
+    width = hidden.shape[1] // 2
+    step, distance = pairing(name, width)
+    return activation(name, _sigmoid)(hidden[:, ::step][:, :width], hidden[:, distance::step])
+
+
 @np.errstate(all="ignore")
 def run_layer(
     x: np.ndarray,
@@ -27,7 +34,6 @@ def run_layer(
 ) -> None:
     """`x`, `ids`, `shares` and `out` have a row for each token."""
     (experts, n, width), top_k = second.blocking.shape, ids.shape[1]
-    activate, (step, distance) = activation(name, _sigmoid), pairing(name, width)
     batch = max(_BATCH_BYTES // (4 * top_k * (x.shape[1] + 5 * width + n) + 1), 1)
     for tokens in (slice(start, start + batch) for start in range(0, len(x), batch)):
         chosen = ids[tokens].astype(np.int64)
@@ -35,8 +41,7 @@ def run_layer(
         offsets = np.searchsorted(chosen.ravel()[order], np.arange(experts + 1))
         hidden, outputs = (np.empty((len(order), size), np.float32) for size in (2 * width, n))
         multiply_grouped(x[tokens][order // max(top_k, 1)], first, offsets, hidden, compute)
-        activated = activate(hidden[:, ::step][:, :width], hidden[:, distance::step])
-        multiply_grouped(activated, second, offsets, outputs, compute)
+        multiply_grouped(activated(name, hidden), second, offsets, outputs, compute)
 
         rows, totals = np.empty(chosen.shape, np.int64), np.zeros((len(chosen), n), np.float32)
         rows.flat[order] = np.arange(len(order))

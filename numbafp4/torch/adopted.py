@@ -1,12 +1,11 @@
 """Taking over the experts modules of transformers, whose settings and other parameters stay as they are."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from numbafp4.arithmetic.activations import ACTIVATIONS, activation, pairing
+from numbafp4.arithmetic.activations import ACTIVATIONS
+from numbafp4.cpu.moe import activated
 from numbafp4.torch.experts import Experts
 from numbafp4.torch.functional import grouped_gemm
 from numbafp4.torch.weights import Weights
@@ -69,10 +68,7 @@ class AdoptedExperts(Experts):
         with torch.device("cpu"), np.errstate(all="ignore"):
             values = self._activated(torch.from_numpy(hidden)).numpy()
             for name in ACTIVATIONS:
-                step, distance = pairing(name, width)
-                ours = activation(name, _sigmoid)(
-                    *[np.float32(hidden[:, at::step][:, :width]) for at in (0, distance)]
-                )
+                ours = activated(name, hidden.astype(np.float32))
                 if values.shape == ours.shape and np.allclose(values, ours, rtol=1e-4, atol=1e-5):
                     return name
         return None
@@ -87,17 +83,10 @@ class Llama4Experts(AdoptedExperts):
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         offsets = torch.arange(self.num_experts + 1, device=x.device) * (len(x) // self.num_experts)
-        options: dict[str, Any] = {
-            "compute_dtype": self.compute_dtype,
-            "batch_invariant": self.batch_invariant,
-        }
+        options = self._arithmetic()
         gate, up = grouped_gemm(x, self.gate_up_proj, offsets=offsets, **options).chunk(2, dim=-1)
         return grouped_gemm(up * self.act_fn(gate), self.down_proj, offsets=offsets, **options)
 
 
 def adopt(original: torch.nn.Module, stacks: dict[str, Weights]) -> AdoptedExperts:
     return (Llama4Experts if type(original).__name__ == _LLAMA_4 else AdoptedExperts)(original, stacks)
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))

@@ -60,10 +60,7 @@ class Experts(Layer):
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         first, second = self._modules[self._first], self._modules["down_proj"]
         biases = self._parameters.get(f"{self._first}_bias"), self._parameters.get("down_proj_bias")
-        options: dict[str, Any] = {
-            "compute_dtype": self.compute_dtype,
-            "batch_invariant": self.batch_invariant,
-        }
+        options = self._arithmetic()
         if isinstance(self.activation, str):
             # A GPU skips such ids by itself.
             ids = expert_ids if x.is_cuda else expert_ids.masked_fill(expert_ids >= self.num_experts, -1)

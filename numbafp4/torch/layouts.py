@@ -14,8 +14,6 @@ from numbafp4.calls.plan import prepared_size
 from numbafp4.checkpoints.own import describe
 from numbafp4.formats import block_format
 
-PARTS = ("data", "scales", "global_scale")
-
 
 class Stored(NamedTuple):
     """The parts of a QuantizedArray. With no `scales`, `data` is a buffer of prepared weights."""
@@ -28,6 +26,10 @@ class Stored(NamedTuple):
 def layout_of(blocking: Blocking) -> str:
     record = describe(nf.QuantizedArray._maker(blocking, len(blocking.shape) - 1)(None, None))
     return json.dumps(record | ({"bands": blocking.bands} if blocking.bands > 1 else {}))
+
+
+def layout_tensor(layout: str, device: torch.device | None = None) -> Tensor:
+    return torch.tensor(list(layout.encode()), dtype=torch.uint8, device=device)
 
 
 @functools.lru_cache(maxsize=4096)

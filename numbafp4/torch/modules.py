@@ -20,6 +20,9 @@ class Layer(torch.nn.Module):
     _was_transposed = False  # in the layer that it replaced
     _is_hf_initialized = True  # so transformers does not try to fill it
 
+    def _arithmetic(self) -> dict[str, Any]:
+        return {"compute_dtype": self.compute_dtype, "batch_invariant": self.batch_invariant}
+
     def _set_arithmetic(self, compute_dtype: Any, batch_invariant: bool) -> None:
         compute = check_compute(compute_dtype, batch_invariant)
         self.compute_dtype, self.batch_invariant = getattr(torch, compute.dtype.name), compute.batch_invariant

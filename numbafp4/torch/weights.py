@@ -11,11 +11,12 @@ from torch import Tensor
 
 import numbafp4 as nf
 from numbafp4.blocking import Blocking, check_block
+from numbafp4.checkpoints.own import PARTS
 from numbafp4.formats import block_format
 from numbafp4.ops.weights import Projection, can_read_back, read_back
 from numbafp4.runtime.context import to_host
 from numbafp4.torch import loans
-from numbafp4.torch.layouts import PARTS, Stored, as_weights, blocking_of, empty_parts, layout_of
+from numbafp4.torch.layouts import Stored, as_weights, blocking_of, empty_parts, layout_of, layout_tensor
 from numbafp4.torch.tracing import PLAIN
 
 # The kinds of device that multiply from a prepared buffer. The CPU reads the parts as they are.
@@ -98,12 +99,9 @@ class Weights(torch.nn.Module):
                 self.register_buffer(name, tensor)
             else:
                 self.register_parameter(name, _Bytes(tensor, requires_grad=False))
-        self.register_buffer("layout", self._layout_tensor(device))
+        self.register_buffer("layout", layout_tensor(self._layout, device))
         self._ready: list[Ready] = []
         self.shape = torch.Size(self._blocking.shape)
-
-    def _layout_tensor(self, device: torch.device) -> Tensor:
-        return torch.tensor(list(self._layout.encode()), dtype=torch.uint8, device=device)
 
     @property
     def _blocking(self) -> Blocking:
@@ -208,7 +206,7 @@ class Weights(torch.nn.Module):
             return
         parts = loans.lend(buffer, self._layout) if buffer.device.type in _PREPARED_ON else self._parts()
         destination.update({prefix + name: part for name, part in zip(PARTS, parts, strict=False)})
-        destination[prefix + "layout"] = self._layout_tensor(parts[0].device)
+        destination[prefix + "layout"] = layout_tensor(self._layout, parts[0].device)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], _: bool, *reports: list[str]

@@ -14,9 +14,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from numbafp4.blocking import Blocking
 from numbafp4.checkpoints import container
 from numbafp4.checkpoints.modules import take_entries
+from numbafp4.checkpoints.own import PARTS
 from numbafp4.cpu.backend import CpuBackend
 from numbafp4.ops.placement import check_compute
-from numbafp4.torch.layouts import PARTS
 from numbafp4.torch.models import Quantization, check_finite, warm_up
 from numbafp4.torch.surgery import Survey
 from numbafp4.torch.weights import Weights

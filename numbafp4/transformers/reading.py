@@ -17,11 +17,12 @@ from transformers.core_model_loading import Transpose
 import numbafp4 as nf
 from numbafp4.blocking import Blocking
 from numbafp4.checkpoints.checkpoint import Checkpoint
+from numbafp4.checkpoints.own import PARTS
 from numbafp4.checkpoints.rows import Gathering, transposed
 from numbafp4.checkpoints.skeleton import converted, places_in
 from numbafp4.checkpoints.sources import EXPERT
 from numbafp4.runtime.libraries.torch import ADAPTER
-from numbafp4.torch.layouts import PARTS, layout_of
+from numbafp4.torch.layouts import layout_of, layout_tensor
 from numbafp4.torch.surgery import Survey, Target
 
 # These serve quantised activations and caches, which stay in floats here.
@@ -217,9 +218,7 @@ class Reading:
             for part, (_, dtype) in zip(PARTS, blocking.parts, strict=False):
                 read = functools.partial(self._part, parameter, part)
                 self.state[f"{target.holder}.{part}"] = Unread(read, getattr(torch, dtype.name))
-            self.state[f"{target.holder}.layout"] = torch.tensor(
-                list(layout_of(blocking).encode()), dtype=torch.uint8
-            )
+            self.state[f"{target.holder}.layout"] = layout_tensor(layout_of(blocking))
         if self._decoded:
             count, first = len(self._decoded), self._decoded[0]
             warnings.warn(

@@ -17,10 +17,11 @@ from numbafp4.checkpoints.container import DTYPES
 from numbafp4.checkpoints.export import STYLES
 from numbafp4.checkpoints.fusion import fused_groups
 from numbafp4.checkpoints.modules import MULTIPLIERS
+from numbafp4.checkpoints.own import PARTS
 from numbafp4.checkpoints.selection import module_of
 from numbafp4.checkpoints.skeleton import UnavailableError, lacking, places_in
 from numbafp4.torch.adopted import AdoptedExperts
-from numbafp4.torch.layouts import PARTS, Stored
+from numbafp4.torch.layouts import Stored
 from numbafp4.torch.modules import Linear
 from numbafp4.torch.weights import Weights
 

@@ -11,7 +11,15 @@ import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.checkpoints.writer import Writer
 from tests.checkpoints.files import read_raw, write_raw
-from tests.support import BLOCK_FORMATS, DATA, assert_same, assert_same_quantized, awkward_values, on_gpu
+from tests.support import (
+    BLOCK_FORMATS,
+    DATA,
+    assert_same,
+    assert_same_quantized,
+    awkward_values,
+    on_gpu,
+    rounded,
+)
 
 DTYPES = [
     bool,
@@ -108,9 +116,7 @@ def test_version_1_still_opens():
         ("six", "mxfp6_e2m3", {"axis": 1}),
         ("tiles", "fp8", {"block": (2, 16)}),
     ]:
-        assert_same(
-            nf.dequantize(opened[name]), reference.dequantize(reference.quantize(x, format, **options))
-        )
+        assert_same(nf.dequantize(opened[name]), rounded(x, format, **options))
     assert_same(opened["plain"], x.astype(ml_dtypes.bfloat16))
     np.testing.assert_array_equal(opened["complex"], 1j * x[0], strict=True)
 

@@ -9,9 +9,8 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 import numbafp4 as nf
-import numbafp4_reference as reference
 from numbafp4.cli import app
-from tests.support import BFLOAT16, DATA, numbafp4
+from tests.support import BFLOAT16, DATA, numbafp4, rounded
 
 SAMPLES = DATA / "checkpoints"
 
@@ -51,7 +50,7 @@ def test_compare(model):
             "tensors"
         ]
         for row, format in zip(tensor["formats"], ["mxfp4", "mxfp8"], strict=True):
-            error = reference.dequantize(reference.quantize(x, format)) - x
+            error = rounded(x, format) - x
             assert row["sqnr"] == pytest.approx(10 * np.log10((x**2).sum() / (error**2).sum()))
     assert (
         json.loads(run("compare", model, "--only", "odd", "--json"))["tensors"][0]["formats"][0]["sqnr"]
@@ -96,7 +95,7 @@ def test_compare_folds_to_the_lowest_and_sums_up(layers):
     ratios = {}
     for name, x in nf.open_checkpoint(layers).items():
         if name.endswith("w1"):
-            error = reference.dequantize(reference.quantize(x, "mxfp4")) - x
+            error = rounded(x, "mxfp4") - x
             ratios[name] = 10 * np.log10((x**2).sum() / (error**2).sum())
     lowest, median = min(ratios, key=ratios.get), np.median(list(ratios.values()))
     assert words("compare", layers, "--formats", "mxfp4")[1:] == [

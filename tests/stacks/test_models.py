@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import numbafp4 as nf
-import numbafp4_reference as reference
 from tests.stacks.test_transformers import COVERING, LOADABLE, MXFP4_ONLY, SETTINGS, UNLOADABLE, Trial
 from tests.stacks.tiny_models import decode_by_hand, output_of, tiny_model, torch
+from tests.support import rounded
 
 nft, nfh = pytest.importorskip("numbafp4.torch"), pytest.importorskip("numbafp4.transformers")
 
@@ -46,9 +46,7 @@ def rounded_by_hand(model, modules, format):
         for name, weight in module.named_parameters(recurse=False):
             if "bias" not in name:
                 weight = weight.mT if flips else weight
-                weight.copy_(
-                    torch.from_numpy(reference.dequantize(reference.quantize(weight.numpy(), format)))
-                )
+                weight.copy_(torch.from_numpy(rounded(weight.numpy(), format)))
     return model
 
 
