@@ -206,7 +206,7 @@ class Weights(torch.nn.Module):
             return
         parts = loans.lend(buffer, self._layout) if buffer.device.type in _PREPARED_ON else self._parts()
         destination.update({prefix + name: part for name, part in zip(PARTS, parts, strict=False)})
-        destination[prefix + "layout"] = layout_tensor(self._layout, parts[0].device)
+        destination[prefix + "layout"] = layout_tensor(self._layout, buffer.device)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], _: bool, *reports: list[str]
@@ -228,13 +228,15 @@ class Weights(torch.nn.Module):
                     f"{name} is {part.dtype} {tuple(part.shape)}, not {like.dtype} {tuple(like.shape)}"
                 )
                 return
-        self._load(parts, metadata.get("assign_to_params_buffers", False))
+        if metadata.get("assign_to_params_buffers"):
+            # A GPU's weights are lent from the host, and their layout says where they came from.
+            self._hold(parts, layout.device if parts[0].is_cpu and layout.is_cuda else parts[0].device)
+        else:
+            self._load(parts)
 
-    def _load(self, parts: list[Tensor], assigns: bool) -> None:
+    def _load(self, parts: list[Tensor]) -> None:
         stored = self._stored()
-        if assigns:
-            self._hold(parts, parts[0].device)
-        elif stored.data.is_meta:
+        if stored.data.is_meta:
             warnings.warn(
                 "loading into weights on the meta device does nothing: pass assign=True", stacklevel=2
             )

@@ -115,7 +115,7 @@ def test_state_dicts_and_pickles_hold_the_quantised_array(fast_device, rng):
     model, other, file = Model(rng).to(fast_device), Model(rng), io.BytesIO()
     torch.save(model.state_dict(), file)
     other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    np.testing.assert_array_equal(model.state_dict()["first.data"], model.q[1].data)
+    np.testing.assert_array_equal(model.state_dict()["dense.weights.data"], model.q[0].data)
     for restored in (other, copy.deepcopy(model).cpu()):
         arguments = inputs(rng, 5)
         model.check(restored(*arguments), *arguments)
