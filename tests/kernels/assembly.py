@@ -1,5 +1,7 @@
 """Assembling kernels, and choosing the architectures that a default run covers."""
 
+import re
+
 import pytest
 
 from numbafp4.device.ptx.architectures import ARCHITECTURES
@@ -17,6 +19,42 @@ def assembled(kernel, architecture):
     """The PTX, the cubin and ptxas's report."""
     ptx = toolchain.compile_kernel(kernel, architecture)
     return ptx, *toolchain.assemble(ptx, architecture)
+
+
+def overwritten_operands(sass):
+    """The instructions that, on some path, write a register which a running wgmma has yet to read.
+
+    ptxas does not check this, and the result is wrong only while the tensor cores are busy.
+    """
+    lines = re.findall(r"^(\.L_\w+):|/\*\w{4,5}\*/\s+(.*?) ?;", sass, re.MULTILINE)
+    labels = {label: at for at, (label, _) in enumerate(lines) if label}
+    paths, seen, faults = [(0, (frozenset(),))], set(), set()
+    while paths:
+        at, groups = state = paths.pop()
+        if state in seen or at == len(lines):
+            continue
+        seen.add(state)
+        text = lines[at][1]
+        if "GMMA" in text:
+            first = re.search(r"GMMA\S* R\d+, R(\d+)", text)
+            read = groups[-1].union(range(int(first[1]), int(first[1]) + 4) if first else ())
+            groups = (*groups[:-1], read, frozenset())[-4:] if "gsb0" in text else (*groups[:-1], read)
+        elif wait := re.search(r"DEPBAR.LE gsb0, 0x(\d)", text):
+            groups = groups[-1 - int(wait[1]) :]
+        elif write := re.match(r"(?:@\S+ )?(\S+) (?:P\w, )?R(\d+)[, ]", text):
+            size = (
+                4
+                if re.search(r"\.128|M88.4", write[1])
+                else 2
+                if re.search(r"\.64|WIDE|CS2R", write[1])
+                else 1
+            )
+            if "BRX" not in text and any(int(write[2]) + i in group for group in groups for i in range(size)):
+                faults.add(text)
+        paths += [(labels[label], groups) for label in re.findall(r"\.L_\w+", text)]
+        if not re.match(r"BRA `|BRX|EXIT", text):
+            paths.append((at + 1, groups))
+    return faults
 
 
 def small_kernel():
