@@ -109,6 +109,8 @@ class Pipeline:
 
     @device
     def own_k(self, work: Work, problem: Problem) -> Work:
+        if problem.splits == 1:  # dividing would cost short tiles up to a tenth of their time
+            return work
         return k_share(work, cluster.cluster_rank(), problem.splits, self.tile.split_k)
 
     @device

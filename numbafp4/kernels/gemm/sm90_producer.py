@@ -20,7 +20,7 @@ from numbafp4.kernels.gemm.sm90_tiles import LEAST_PRODUCER_REGISTERS, Sm90Tile
 from numbafp4.kernels.grid import udiv
 
 # More than this delays the first copies.
-_PREFETCHED_ATOMS = 16
+_PREFETCHED_ATOMS = 6
 
 
 @dataclass(frozen=True)
@@ -34,37 +34,41 @@ class Producer:
     def run(self, params: Params, warp: Int, lane: Int) -> Slot:
         """Send every tile, and return the slot after the last.
 
-        The first is found while earlier kernels still run, to prefetch its weights. They may yet change the
-        groups, so that is only a guess, and the search is then repeated.
+        One warp finds the first while earlier kernels still run, to prefetch its weights. They may yet change
+        the groups, so with any that is only a guess, made by a *scout* that then ends.
         """
-        problem, slot, is_early = params.problem, first_slot(), True
+        problem, slot, is_first = params.problem, first_slot(), True
         cluster = problem.splits if self.tile.most_splits > 1 else self.tile.cluster
         takers, index = udiv(block_count(), cluster), udiv(block_index(), cluster)
-        if not self.starts_early:
+        is_scout = self.has_scout and warp == 1
+        if problem.groups and not is_scout:
             tma.wait_for_earlier_kernels()
+        survey, tail = self.scheduler.start(problem, takers, lane)
         while True:
-            survey, tail = self.scheduler.start(problem, takers, lane)
-            while True:
-                work = self.own_share(problem, self.scheduler.work(problem, survey, tail, index))
-                if self.starts_early and is_early:
-                    if warp == 0 and work.rows > 0 and work.is_read_once and work.n_blocks:
-                        self.prefetch(params, work, lane)
-                    tma.wait_for_earlier_kernels()
-                    is_early = False
-                    if problem.groups:
-                        break
-                if work.rows <= 0:
+            work = self.own_share(problem, self.scheduler.work(problem, survey, tail, index))
+            if is_first:
+                if (
+                    self.starts_early
+                    and warp == self.has_scout
+                    and work.rows > 0
+                    and work.is_read_once
+                    and work.n_blocks
+                ):
+                    self.prefetch(params, work, lane)
+                if is_scout:
                     return slot
-                if self.token_scales and warp:
-                    slot = self.feed_token_scales(params, work, slot, warp, lane)
-                elif self.tile.is_serial:  # each range starts a stage
-                    for split in range(problem.splits):
-                        slot = self.load_tile(
-                            params, k_share(work, split, problem.splits, 1), slot, warp, lane
-                        )
-                else:
-                    slot = self.load_tile(params, work, slot, warp, lane)
-                index = i32(index + takers)
+                tma.wait_for_earlier_kernels()
+                is_first = False
+            if work.rows <= 0:
+                return slot
+            if self.token_scales and warp:
+                slot = self.feed_token_scales(params, work, slot, warp, lane)
+            elif self.tile.is_serial:  # each range starts a stage
+                for split in range(problem.splits):
+                    slot = self.load_tile(params, k_share(work, split, problem.splits, 1), slot, 0, lane)
+            else:
+                slot = self.load_tile(params, work, slot, warp if self.helpers else 0, lane)
+            index = i32(index + takers)
 
     @device
     def own_share(self, problem: Problem, work: Work) -> Work:
@@ -160,6 +164,14 @@ class Producer:
     def starts_early(self) -> bool:
         """That takes a few registers, which the largest sums do not leave."""
         return self.tile.producer_registers(self.parts) > LEAST_PRODUCER_REGISTERS
+
+    @property
+    def has_scout(self) -> bool:
+        return self.starts_early and not self.helpers
+
+    @property
+    def warps(self) -> int:
+        return 4 if self.helpers else 1 + self.has_scout
 
     @property
     def helpers(self) -> int:
