@@ -56,6 +56,8 @@ def check(rng, tile, counts, n, k, weights=("mxfp4",), activations=None, **optio
         (SMALL, [40, 0, 3], 5, 170),
         (dataclasses.replace(SMALL, k_tiles=2, decodes_ahead=True), [3], 5, 170),
         (dataclasses.replace(SMALL, k_tiles=4, split_k=2, decodes_ahead=True), [1], 5, 400),
+        (dataclasses.replace(SMALL, streams=True), [3], 5, 300),
+        (dataclasses.replace(SMALL, k_tiles=4, split_k=2, streams=True), [1], 5, 700),
         (tile_of(1, 16), [3], 7, 330),
         (tile_of(4, 32), [20], 131, 130),
         (tile_of(3, 192), [100], 9, 70),
@@ -126,7 +128,7 @@ def test_summing_in_turn_gives_a_clusters_bits(rng):
     four_ranges = [
         ({"most_splits": 4}, 4),
         ({"most_splits": 2, "split_k": 2, "k_tiles": 2}, 2),
-        ({"is_serial": True, "k_tiles": 2, "decodes_ahead": True}, 4),
+        ({"is_serial": True, "k_tiles": 2, "streams": True}, 4),
     ]
     *cut, whole = (
         on_models(dataclasses.replace(SMALL, **fields), x, q, [2], 1, splits).tobytes()
@@ -148,7 +150,7 @@ def test_fp8_blocks(rng, tile, counts, n, k, options):
 
 class TestW4A8:
     @pytest.mark.parametrize(
-        ("tile", "k"), [(SMALL, 2300), (dataclasses.replace(SMALL, k_tiles=2, split_k=2), 300)]
+        ("tile", "k"), [(SMALL, 2300), (dataclasses.replace(SMALL, k_tiles=2, split_k=2, streams=True), 2400)]
     )
     def test_sums_with_and_without_promotion(self, rng, tile, k):
         """Promotion rounds to bfloat16, which holds these sums."""

@@ -82,6 +82,7 @@ class Thread:
         self.block, self.index, self.lane, self.has_ended = block, index, index % 32, False
         self.copies: list[list[Any]] = [[]]  # groups of `cp.async` that have not landed; the last is open
         self.multiplies: list[Callable[[], None]] = []  # of wgmma, that have not finished
+        self.sums: Any = None  # that those go on from
         self.bulk_stores: list[Callable[[], None]] = []  # that have not read their source
         self.cluster_syncs = 0
         self.stores: list[tuple[int, int]] = []  # to shared memory, that no barrier has announced

@@ -46,6 +46,14 @@ def wait() -> None:
         multiplies.pop(0)()
 
 
+@instruction("wgmma.wait_group.sync.aligned 1;", on=HOPPER)
+def wait_for_earlier() -> None:
+    """Wait until only the last group that the warp started may still be running."""
+    multiplies = current_thread.get().multiplies
+    while len(multiplies) > 1:
+        multiplies.pop(0)()
+
+
 @functools.cache
 def multiply(
     widths: range, types: Multiply, may_restart: bool
@@ -85,14 +93,18 @@ def multiply(
     def wgmma(acc: Any, a: tuple, b: Int, choice: Int, restarts: Int) -> None:
         # The model spoils the sums at once and reads `b` as late as it may, so a missing wait shows.
         thread, address, own = current_thread.get(), (int(b) & 0x3FFF) << 4, acc[: widths[choice] // 2]
-        before = own if thread.multiplies else own.copy()  # an earlier group has yet to fill them
-        before, own[:] = 0 if may_restart and restarts else before, -1 if types.is_integer else np.nan
+        if not thread.multiplies:
+            thread.sums = own.copy()
+        own[:] = -1 if types.is_integer else np.nan
         thread.memory("shared", address, 128)
 
         def finish() -> None:
             thread.memory("shared", address, 128)
+            before = 0 if may_restart and restarts else thread.sums
             totals = before + _own_sums(a, functools.partial(_product, types, address, widths[choice]))
-            own[:] = i32(totals.astype(np.int64)) if types.is_integer else totals
+            thread.sums = (i32(totals.astype(np.int64)) if types.is_integer else totals).astype(own.dtype)
+            if not thread.multiplies:
+                own[:] = thread.sums
 
         thread.multiplies.append(finish)
 

@@ -33,7 +33,7 @@ class NibblesToE5m2(Decoder):
         return i32(4 * (E5M2.bias + 256 - self.codes.placement - (bits_of(base) >> 23)))
 
     @device
-    def relative_operands(self, fragment: Int, lane: Int, atom_step: Int, offsets: tuple) -> tuple:
+    def operands(self, fragment: Int, lane: Int, atom_step: Int, offsets: tuple) -> tuple:  # type: ignore[override]
         """Return four registers for each of the four multiplies, given both channels' offsets."""
         return self.atom(fragment, lane, offsets) + self.atom(fragment + atom_step, lane, offsets)
 

@@ -25,7 +25,13 @@ from numbafp4.kernels.gemm.mma import Accumulators, Wgmma
 from numbafp4.kernels.gemm.pipeline import Pipeline, Slot, first_slot
 from numbafp4.kernels.gemm.plan import Parts
 from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Problem, Role, Work, k_share
-from numbafp4.kernels.gemm.sm90_mainloop import Mainloop, OverlappingMainloop, PrefetchingMainloop, Promoter
+from numbafp4.kernels.gemm.sm90_mainloop import (
+    Mainloop,
+    OverlappingMainloop,
+    PrefetchingMainloop,
+    Promoter,
+    StreamingMainloop,
+)
 from numbafp4.kernels.gemm.sm90_producer import Producer
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, candidates
 from numbafp4.kernels.gemm.sm90_w4a8 import Stash, W4A8Mainloop
@@ -52,8 +58,8 @@ def sm90_gemm(spec: "Sm90Gemm", params: Params) -> None:
     if warpgroup == tile.consumers:
         if tile.moves_registers(spec.parts):
             tma.set_registers(tile.even_registers, tile.producer_registers(spec.parts))()
-        warp = from_lane(thread >> 5 & 3, 0) if producer.helpers else 0
-        if producer.helpers or from_lane(thread >> 5 & 3, 0) == 0:
+        warp = from_lane(thread >> 5 & 3, 0)
+        if warp < producer.warps:
             slot = producer.run(params, warp, i32(thread & 31))
             if warp == 0:
                 producer.announce_end(slot)
@@ -192,26 +198,29 @@ class Sm90Gemm:
         return Accumulators(self.tile.m // 2, self.parts.decoder.types.is_integer)
 
     @property
-    def mainloop(self) -> Mainloop:
-        tile, producer, (decoder, promotion) = (
+    def mainloop(self) -> Any:
+        tile, producer, decoder, promotion = (
             self.tile,
             self.producer,
-            (self.parts.decoder, self.parts.promotion),
+            self.parts.decoder,
+            self.parts.promotion,
         )
         mma = Wgmma(decoder.types, tile.widths, bool(promotion) or decoder.uses_bases)
-        parts = (self.pipeline, producer.regions[0], producer.regions[1], producer.weights, mma, self.acc)
-        if decoder.uses_bases:
-            return W4A8Mainloop(
-                *parts,
-                None,
-                producer.channel_scales,
-                Stash(self.acc.count, tile.scratch_start, self.is_staged),
-            )
-        if tile.decodes_ahead and tile.k_tiles == 2 * tile.split_k and not promotion:
-            return OverlappingMainloop(*parts, None)
-        looks_ahead = decoder.types != BF16 and tile.k_tiles == 1
         promoter = Promoter(tile.m, producer.channel_scales, producer.token_scales) if promotion else None
-        return (PrefetchingMainloop if looks_ahead else Mainloop)(*parts, promoter)
+        kind = Mainloop
+        if tile.streams:
+            kind = StreamingMainloop
+        elif tile.decodes_ahead:
+            kind = OverlappingMainloop
+        elif decoder.types != BF16 and not decoder.uses_bases and tile.k_tiles == 1:
+            kind = PrefetchingMainloop
+        loop = kind(
+            self.pipeline, producer.regions[0], producer.regions[1], producer.weights, mma, self.acc, promoter
+        )
+        if not decoder.uses_bases:
+            return loop
+        stash = Stash(self.acc.count, tile.scratch_start, self.is_staged)
+        return W4A8Mainloop(loop, producer.channel_scales, stash)
 
     @property
     def special_mainloop(self) -> Mainloop | None:

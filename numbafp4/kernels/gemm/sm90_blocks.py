@@ -49,6 +49,13 @@ def _pair(totals: Any, slice: int, fragment: int, token: int, pair: int) -> tupl
     return totals[at], totals[at + 4]
 
 
+@inline
+def _promote(totals: Any, slice: int, acc: Any, scales: tuple) -> None:
+    wgmma.pin(_SLICE_SUMS, False)(acc)
+    for i in unrolled(_SLICE_SUMS):
+        totals[slice * _SLICE_SUMS + i] += acc[i] * scales[i // 32 * 2 + i // 2 % 2]
+
+
 @dataclass(frozen=True)
 class BlockScaledGemm(Sm90Gemm):
     @device
@@ -91,29 +98,56 @@ class BlockScaledGemm(Sm90Gemm):
 
     @device
     def sum_k_tiles(self, work: Work, role: Role, slot: Slot, totals: Any) -> Slot:
-        x, w = self.producer.regions[:2]
-        run_bytes = self.tile.n_blocks * self.producer.weights.n_block_bytes
-        acc, k_tile = registers(_SLICE_SUMS, np.float32), work.k_start
+        acc, remaining = registers(_SLICE_SUMS, np.float32), i32(work.k_end - work.k_start)
+        self.clear(acc)
+        if self.tile.streams:
+            slot, remaining = self.sum_pairs(remaining, role, slot, acc, totals), i32(remaining & 1)
+        while remaining > 0:
+            self.pipeline.wait(slot)
+            for slice in unrolled(self.slices):
+                if _first_row(role, slice) < work.rows:
+                    scales = self.multiply(slot, role, slice, acc)
+                    wgmma.wait()
+                    _promote(totals, slice, acc, scales)
+            self.pipeline.release(slot, role.thread)
+            remaining, slot = i32(remaining - 1), self.pipeline.advance(slot)
+        return slot
+
+    @device
+    def sum_pairs(self, remaining: Int, role: Role, slot: Slot, acc: Any, totals: Any) -> Slot:
+        """Promote one k_tile's sums under the multiplies of the next. Only a lone slice has the registers."""
+        other = registers(_SLICE_SUMS, np.float32)
+        self.clear(other)
+        while remaining > 1:
+            following = self.pipeline.advance(slot)
+            self.pipeline.wait(slot)
+            first = self.multiply(slot, role, 0, acc)
+            self.pipeline.wait(following)
+            second = self.multiply(following, role, 0, other)
+            wgmma.wait_for_earlier()
+            self.pipeline.release(slot, role.thread)
+            _promote(totals, 0, acc, first)
+            wgmma.wait()
+            self.pipeline.release(following, role.thread)
+            _promote(totals, 0, other, second)
+            remaining, slot = i32(remaining - 2), self.pipeline.advance(following)
+        return slot
+
+    @device
+    def clear(self, acc: Any) -> None:
         for i in unrolled(_SLICE_SUMS):
             acc[i] = 0
         wgmma.pin(_SLICE_SUMS, False)(acc)
-        while k_tile < work.k_end:
-            self.pipeline.wait(slot)
-            weights = tuple(
-                wgmma.describe_core_matrices(w.address(slot, 0) + i * run_bytes) for i in unrolled(2)
-            )
-            for slice in unrolled(self.slices):
-                if _first_row(role, slice) < work.rows:
-                    tokens = wgmma.describe_rows(x.address(slot, 0) + _first_row(role, slice) * K_TILE_BYTES)
-                    wgmma.multiply_from_shared(_CHANNELS, self.types)(acc, tokens, weights)
-                    scales = self.scales(slot, role, slice)
-                    wgmma.wait()
-                    wgmma.pin(_SLICE_SUMS, False)(acc)
-                    for i in unrolled(_SLICE_SUMS):
-                        totals[slice * _SLICE_SUMS + i] += acc[i] * scales[i // 32 * 2 + i // 2 % 2]
-            self.pipeline.release(slot, role.thread)
-            k_tile, slot = i32(k_tile + 1), self.pipeline.advance(slot)
-        return slot
+
+    @device
+    def multiply(self, slot: Slot, role: Role, slice: int, acc: Any) -> tuple:
+        """Start a slice's multiplies, and return the scales for their sums."""
+        x, w = self.producer.regions[:2]
+        run_bytes = self.tile.n_blocks * self.producer.weights.n_block_bytes
+        weights = tuple(wgmma.describe_core_matrices(w.address(slot, 0) + i * run_bytes) for i in unrolled(2))
+        tokens = wgmma.describe_rows(x.address(slot, 0) + _first_row(role, slice) * K_TILE_BYTES)
+        wgmma.multiply_from_shared(_CHANNELS, self.types)(acc, tokens, weights)
+        return self.scales(slot, role, slice)
 
     @device
     def write(self, params: Params, work: Work, role: Role, totals: Any) -> None:

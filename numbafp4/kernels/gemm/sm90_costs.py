@@ -12,17 +12,21 @@ from numbafp4.kernels.gemm.layout import K_TILE_BYTES
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile, can_sum_in_turn, candidates
 
 # Cycles, fitted to an H100. A warpgroup's k_tile has a latency, and takes issue slots from its neighbours.
-_LATENCY, _LATENCY_PER_TOKEN, _OVERLAPPED, _TENSOR_PER_TOKEN = 197, 1.05, 47, 1.81
-_ISSUE_BF16, _ISSUE_W4A8, _ISSUE_RAW, _PROMOTING, _TOKEN_MAJOR = 112, 216, 194, 0.324, 0.188
-_JUMP, _STAGE, _PAIRED = 16, 23, 50
+_LATENCY, _LATENCY_PER_TOKEN, _OVERLAPPED, _TENSOR_PER_TOKEN = 269, 0.704, 90, 1.81
+_ISSUE_BF16, _ISSUE_W4A8, _ISSUE_RAW, _PROMOTING, _TOKEN_MAJOR = 111, 199, 194, 0.324, 0.171
+_JUMP, _STAGE, _PAIRED = 20, 50, 102
+# The latency of a k_tile that streams, and what such tiles lose on experts of uneven sizes.
+_STREAMED, _STREAMED_PER_TOKEN, _UNEVEN = 149, 0.378, 85
+# For a copy to land, which the stages in flight share.
+_FETCH = 1200
 # For each tile, and then to store and to add up a token's sums.
-_TILE, _STORE, _SUM = 524, 9.54, 10.5
+_TILE, _STORE, _SUM = 1210, 7.4, 10.6
 # For a cluster's sum, and for each of its ranges.
-_CLUSTER, _RANGE = 1150, 25
+_CLUSTER, _RANGE = 1890, 100
 # If a block cannot wait beside the last kernel's: to start its cluster, and to count each expert's rows.
-_LATE_CLUSTER, _LATE_EXPERT = 1050, 3
+_LATE_CLUSTER, _LATE_EXPERT = 1580, 3
 # Bytes a cycle: into one multiprocessor, and from memory to all of them.
-_COPY_RATE, _MEMORY_RATE = 64, 2080
+_COPY_RATE, _MEMORY_RATE = 70, 1680
 # Clusters of each size that fit an H100's 132 multiprocessors, with one resident block and with two.
 _CLUSTERS = ((132, 66, 39, 30, 22, 17, 15, 15), (132, 132, 79, 62, 47, 39, 31, 30))
 # An invariant product's ranges of K are chosen for all of these rows at once.
@@ -108,7 +112,12 @@ def _times(tile: Sm90Tile, splits: int, parts: Any, sizes: Sizes, m_blocks: MBlo
         turn = (
             sum(count * _turn_cycles(tile, parts, rows, n_blocks, crowd) for count, rows in m_blocks) / total
         )
-        return turn * turns + _TILE + _STORE * tokens * n_blocks + summing
+        return (
+            (turn + _UNEVEN * (tile.streams and sizes.experts > 1)) * turns
+            + _TILE
+            + _STORE * tokens * n_blocks
+            + summing
+        )
 
     waves, rest = divmod(tiles, places[-1])
     tail = min(max(math.ceil(rest * tile.n_blocks / places[-1]), tile.least_n_blocks), tile.n_blocks)
@@ -128,11 +137,12 @@ def _turn_cycles(tile: Sm90Tile, parts: Any, rows: float, n_blocks: int, crowd: 
     )
     if promotion:  # every sum is promoted, whatever the width
         extra += tile.m * (_TOKEN_MAJOR if parts.is_token_major else _PROMOTING * (1 + promotion.by_token))
-    overlaps = (
-        tile.decodes_ahead and tile.k_tiles == 2 * tile.split_k and not (promotion or decoder.uses_bases)
-    )
-    latency = _LATENCY + issue + extra + _LATENCY_PER_TOKEN * width - _OVERLAPPED * overlaps
+    if tile.streams:
+        latency = _STREAMED + issue + extra + _STREAMED_PER_TOKEN * width
+    else:
+        latency = _LATENCY + issue + extra + _LATENCY_PER_TOKEN * width - _OVERLAPPED * tile.decodes_ahead
+    fetching = _FETCH * tile.split_k / (tile.k_tiles * max(tile.stages - 1 - tile.streams, 1))
     x_bytes = math.ceil(rows / tile.box_rows) * tile.box_rows * K_TILE_BYTES / tile.cluster
     copying = (n_blocks * tile.n_block_bytes + x_bytes) / _COPY_RATE
     multiplying = n_blocks * math.hypot(issue + extra, _TENSOR_PER_TOKEN * width)
-    return (latency**6 + (crowd * tile.split_k * max(multiplying, copying)) ** 6) ** (1 / 6)
+    return (latency**6 + fetching**6 + (crowd * tile.split_k * max(multiplying, copying)) ** 6) ** (1 / 6)

@@ -1,7 +1,7 @@
 """A Hopper consumer's loop along K."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,15 @@ from numbafp4.kernels.gemm.pipeline import Pipeline, Region, Slot
 from numbafp4.kernels.gemm.problem import Role, Work
 from numbafp4.kernels.gemm.scaling import ONES, ChannelScaleLoader, TokenScaleLoader, promote
 from numbafp4.kernels.grid import udiv
+
+
+class Stretch(NamedTuple):
+    """Some k_tiles that a tile's warpgroups sum in one go."""
+
+    k_tiles: Int
+    width: Int  # which of the multiply's
+    restarts: Int  # from zero, and not from the sums so far
+    offsets: tuple  # for a decoder that takes any
 
 
 @dataclass(frozen=True)
@@ -58,24 +67,28 @@ class Mainloop:
     @device
     def run(self, work: Work, role: Role, slot: Slot, totals: Any) -> Slot:
         """Sum the tile into `totals`, and return the slot after its last."""
-        tile, promoter = self.pipeline.tile, self.promoter
-        acc = registers(self.acc.count, self.acc.dtype) if promoter else totals
+        acc = registers(self.acc.count, self.acc.dtype) if self.promoter else totals
+        width, count = self.start(work, acc, totals)
+        return self.sum(Stretch(count, width, i32(1 if self.promoter else 0), ()), role, slot, acc, totals)
+
+    @device
+    def sum(self, stretch: Stretch, role: Role, slot: Slot, acc: Any, totals: Any) -> Slot:
+        tile, promoter, (remaining, _, restarts, _) = self.pipeline.tile, self.promoter, stretch
         token_scales = registers(tile.m // 4, np.float32)
-        width, remaining = self.start(work, acc, totals)
         while True:
             self.pipeline.wait(slot)
             for turn in unrolled(tile.k_tiles // tile.split_k):
                 k_tile = turn * tile.split_k + role.split
                 if (tile.split_k == 1 and turn == 0) or k_tile < remaining:
-                    self.mma.start(
-                        acc, self.operands(slot, k_tile, role), self.descriptor(slot, turn, role), width
-                    )
+                    self.multiply(stretch, role, slot, turn, restarts, acc)
                     wgmma.wait()
                     self.mma.pin(acc)
                     if promoter:
                         promoter.add(
                             totals, acc, promoter.read(slot, k_tile, role, token_scales), token_scales
                         )
+                    else:
+                        restarts = i32(0)
             self.pipeline.release(slot, role.thread)
             slot, remaining = self.pipeline.advance(slot), i32(remaining - tile.k_tiles)
             if remaining <= 0:
@@ -89,6 +102,13 @@ class Mainloop:
         if self.promoter:
             self.acc.clear(totals)
         return udiv(work.rows - 1, self.pipeline.tile.m_step), i32(work.k_end - work.k_start)
+
+    @device
+    def multiply(self, stretch: Stretch, role: Role, slot: Slot, turn: int, restarts: Int, acc: Any) -> None:
+        """Decode one of the warpgroup's k_tiles in a stage, and start its multiplies."""
+        place = self.fragment(slot, turn * self.pipeline.tile.split_k + role.split, role)
+        operands = self.weights.decoder.operands(*(place + stretch.offsets))
+        self.mma.start(acc, operands, self.descriptor(slot, turn, role), stretch.width, restarts)
 
     @device
     def fragment(self, slot: Slot, k_tile: Int, role: Role) -> tuple[Int, Int, Int]:
@@ -137,30 +157,70 @@ class PrefetchingMainloop(Mainloop):
 
 @dataclass(frozen=True)
 class OverlappingMainloop(Mainloop):
-    """Decodes a stage's second k_tile under the multiplies of its first, for tiles with few warpgroups.
-
-    Across stages, ptxas would wait after every multiply.
-    """
+    """Decodes a stage's second k_tile under the multiplies of its first, and then waits for both."""
 
     @device
-    def run(self, work: Work, role: Role, slot: Slot, acc: Any) -> Slot:
-        tile = self.pipeline.tile
-        width, remaining = self.start(work, acc, acc)
+    def sum(self, stretch: Stretch, role: Role, slot: Slot, acc: Any, totals: Any) -> Slot:
+        tile, remaining = self.pipeline.tile, stretch.k_tiles
         while remaining > 0:
             self.pipeline.wait(slot)
             if role.split + tile.split_k < remaining:
-                self.multiply(slot, role, width, 2, acc)
+                self.finish(stretch, role, slot, 2, acc)
             elif tile.split_k == 1 or role.split < remaining:
-                self.multiply(slot, role, width, 1, acc)
+                self.finish(stretch, role, slot, 1, acc)
             self.pipeline.release(slot, role.thread)
             slot, remaining = self.pipeline.advance(slot), i32(remaining - tile.k_tiles)
         return slot
 
     @device
-    def multiply(self, slot: Slot, role: Role, width: Int, turns: int, acc: Any) -> None:
-        for turn in unrolled(2):
-            if turn < turns:
-                operands = self.operands(slot, turn * self.pipeline.tile.split_k + role.split, role)
-                self.mma.start(acc, operands, self.descriptor(slot, turn, role), width)
+    def finish(self, stretch: Stretch, role: Role, slot: Slot, turns: int, acc: Any) -> None:
+        self.multiply(stretch, role, slot, 0, i32(0), acc)
+        if turns > 1:
+            self.multiply(stretch, role, slot, 1, i32(0), acc)
         wgmma.wait()
         self.mma.pin(acc)
+
+
+@dataclass(frozen=True)
+class StreamingMainloop(Mainloop):
+    """Decodes every k_tile under the multiplies of the one before, so that one warpgroup leaves no gaps.
+
+    A stage has one or two of a warpgroup's k_tiles. Two multiplies in flight need registers of their own, and
+    nothing warns if they share them. So the loop's two turns are written out: LLVM might not unroll them.
+    It also starts with none in flight, or else ptxas would wait after every multiply.
+    """
+
+    @device
+    def sum(self, stretch: Stretch, role: Role, slot: Slot, acc: Any, totals: Any) -> Slot:
+        tile, pipeline, (remaining, _, restarts, _) = self.pipeline.tile, self.pipeline, stretch
+        busy, has_started = slot, False
+        while role.split + tile.split_k < remaining:
+            pipeline.wait(slot)
+            self.multiply(stretch, role, slot, 0, restarts, acc)
+            wgmma.wait_for_earlier()
+            if has_started:
+                pipeline.release(busy, role.thread)
+            busy, slot = slot, pipeline.advance(slot)
+            if tile.k_tiles > tile.split_k:
+                self.multiply(stretch, role, busy, 1, i32(0), acc)
+                wgmma.wait_for_earlier()
+            else:
+                pipeline.wait(slot)
+                self.multiply(stretch, role, slot, 0, i32(0), acc)
+                wgmma.wait_for_earlier()
+                pipeline.release(busy, role.thread)
+                busy, slot = slot, pipeline.advance(slot)
+            remaining, has_started, restarts = i32(remaining - 2 * tile.split_k), True, i32(0)
+        wgmma.wait()
+        self.mma.pin(acc)
+        if has_started:
+            pipeline.release(busy, role.thread)
+        while remaining > 0:
+            pipeline.wait(slot)
+            if tile.split_k == 1 or role.split < remaining:
+                self.multiply(stretch, role, slot, 0, restarts, acc)
+                wgmma.wait()
+                self.mma.pin(acc)
+            pipeline.release(slot, role.thread)
+            slot, remaining = pipeline.advance(slot), i32(remaining - tile.k_tiles)
+        return slot

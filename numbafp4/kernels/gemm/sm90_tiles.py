@@ -32,6 +32,7 @@ class Sm90Tile:
     is_serial: bool = False  # it gives the sums of such a cluster by itself
     resident_blocks: int = 1  # with 2, the next kernel's blocks can wait beside this one's
     decodes_ahead: bool = False  # under its own multiplies, if it has two k_tiles of a stage
+    streams: bool = False  # it decodes every k_tile that way, and so keeps stages a little longer
     stages_output: bool = False  # for TMA to store; such a tile cannot split K
     # `fitted` sets a k_tile's bytes of these. The stages were chosen for MXFP4's weights.
     n_block_bytes: int = 2176
@@ -113,10 +114,10 @@ class Sm90Tile:
 
     def registers_needed(self, parts: Any) -> int:
         if parts.is_token_major:
-            return self.m // 2 + 64 + _WORKING_REGISTERS
+            return self.m // 2 + 64 * (1 + self.streams) + _WORKING_REGISTERS
         sums = self.m // 2 * (1 + bool(parts.promotion) + self.is_serial)
         holds_more_weights = parts.decoder.types == BF16 or not parts.promotion
-        return sums + _WORKING_REGISTERS + 16 * (holds_more_weights + self.decodes_ahead)
+        return sums + _WORKING_REGISTERS + 16 * (holds_more_weights + (self.decodes_ahead or self.streams))
 
     def moves_registers(self, parts: Any) -> bool:
         """Say whether the sums outgrow an even share of the register file."""
@@ -133,31 +134,41 @@ class Sm90Tile:
 
 
 _SPLITTING = functools.partial(Sm90Tile, most_splits=8)
-_HALVING = functools.partial(_SPLITTING, split_k=2, k_tiles=4, decodes_ahead=True)
+_HALVING = functools.partial(_SPLITTING, split_k=2, k_tiles=4)
 _COMMON = (
     _SPLITTING(n_blocks=1, m=16, m_step=16, box_rows=16, k_tiles=4, stages=6, split_k=4),
     _SPLITTING(n_blocks=3, m=16, m_step=16, box_rows=16, k_tiles=3, stages=4),
     _SPLITTING(n_blocks=4, m=32, m_step=8, box_rows=16, k_tiles=2, stages=6),
-    _HALVING(n_blocks=1, m=64, m_step=64, box_rows=64, stages=5),
-    _SPLITTING(n_blocks=2, m=128, m_step=128, box_rows=64, k_tiles=2, stages=5, decodes_ahead=True),
+    _HALVING(n_blocks=1, m=64, m_step=64, box_rows=64, stages=5, streams=True),
+    _SPLITTING(n_blocks=2, m=128, m_step=128, box_rows=64, k_tiles=2, stages=5, streams=True),
 )
-_UNPROMOTED = (
-    _HALVING(n_blocks=1, m=16, m_step=16, box_rows=16, stages=5, resident_blocks=2),
-    _HALVING(n_blocks=1, m=32, m_step=16, box_rows=16, stages=4, resident_blocks=2, decodes_ahead=False),
-    Sm90Tile(n_blocks=2, m=256, m_step=16, box_rows=64, k_tiles=1, stages=6, cluster=2),
+_RESIDENT_PAIRS = (
+    _HALVING(n_blocks=1, m=16, m_step=16, box_rows=16, stages=5, resident_blocks=2, decodes_ahead=True),
+    _HALVING(n_blocks=1, m=32, m_step=16, box_rows=16, stages=4, resident_blocks=2),
 )
 _MIDDLING = _SPLITTING(n_blocks=3, m=96, m_step=8, box_rows=16, k_tiles=3, stages=4)
 _WIDEST = Sm90Tile(n_blocks=3, m=192, m_step=8, box_rows=48, k_tiles=1, stages=7)
-
-TILES = (
+_TALLEST = Sm90Tile(n_blocks=2, m=256, m_step=16, box_rows=64, k_tiles=1, stages=6, streams=True)
+# Multiplies of bytes go through `x` twice as fast, so a pair of blocks shares its copies.
+_TALLEST_PAIR = dataclasses.replace(_TALLEST, cluster=2, streams=False)
+_UNPROMOTED = (
     *_COMMON,
-    *_UNPROMOTED,
-    _HALVING(n_blocks=2, m=16, m_step=16, box_rows=16, stages=6),
+    *_RESIDENT_PAIRS,
+    _SPLITTING(n_blocks=2, m=16, m_step=16, box_rows=16, k_tiles=3, stages=8, split_k=3),
     Sm90Tile(n_blocks=4, m=96, m_step=8, box_rows=16, k_tiles=2, stages=5),
-    _SPLITTING(n_blocks=3, m=128, m_step=128, box_rows=64, k_tiles=2, stages=5, decodes_ahead=True),
+    _SPLITTING(n_blocks=3, m=128, m_step=128, box_rows=64, k_tiles=2, stages=5, streams=True),
     _WIDEST,
 )
-W4A8_TILES = (*_COMMON, *_UNPROMOTED, _MIDDLING, dataclasses.replace(_WIDEST, stages_output=True))
+
+TILES = (*_UNPROMOTED, _TALLEST)
+INTEGER_TILES = (*_UNPROMOTED, _TALLEST_PAIR)
+W4A8_TILES = (
+    *_COMMON,
+    *_RESIDENT_PAIRS,
+    _TALLEST_PAIR,
+    _MIDDLING,
+    dataclasses.replace(_WIDEST, stages_output=True),
+)
 # For sums that are promoted, and so take twice the registers.
 PROMOTING_TILES = (
     *_COMMON,
@@ -165,7 +176,7 @@ PROMOTING_TILES = (
     Sm90Tile(n_blocks=2, m=192, m_step=16, box_rows=48, k_tiles=1, stages=5, cluster=2),
 )
 TOKEN_MAJOR_TILES = (
-    _SPLITTING(n_blocks=2, m=128, m_step=64, box_rows=64, k_tiles=1, stages=5),
+    _SPLITTING(n_blocks=2, m=128, m_step=64, box_rows=64, k_tiles=1, stages=5, streams=True),
     Sm90Tile(n_blocks=2, m=256, m_step=64, box_rows=64, k_tiles=1, stages=4, cluster=2),
 )
 SERIAL_TILE = dataclasses.replace(_COMMON[-1], most_splits=1, is_serial=True)
@@ -177,6 +188,11 @@ def fitted(tile: Sm90Tile, parts: Any) -> Sm90Tile | None:
     size, promotion, types = parts.decoder.k_tile_bytes, parts.promotion, parts.decoder.types
     turns = max(round(tile.k_tiles // tile.split_k * tile.n_block_bytes / size), 1)
     sizes = {"k_tiles": turns * tile.split_k, "n_block_bytes": size}
+    may_overlap = not promotion and (types == BF16 or parts.decoder.uses_bases)
+    sizes |= {
+        "decodes_ahead": tile.decodes_ahead and may_overlap and types == BF16 and turns == 2,
+        "streams": tile.streams and (may_overlap or parts.is_token_major) and turns <= 2,
+    }
     if parts.is_token_major:
         sizes |= {"least_n_blocks": tile.n_blocks * tile.cluster}
     if parts.decoder.uses_bases or (parts.has_aligned_rows and (tile.stages_output or parts.is_token_major)):
@@ -198,7 +214,11 @@ def fitted(tile: Sm90Tile, parts: Any) -> Sm90Tile | None:
 def tiles_for(parts: Any) -> tuple[Sm90Tile, ...]:
     if parts.is_token_major:
         return TOKEN_MAJOR_TILES
-    return PROMOTING_TILES if parts.promotion else W4A8_TILES if parts.decoder.uses_bases else TILES
+    if parts.promotion:
+        return PROMOTING_TILES
+    return (
+        W4A8_TILES if parts.decoder.uses_bases else INTEGER_TILES if parts.decoder.types.is_integer else TILES
+    )
 
 
 def candidates(parts: Any, batch_invariant: bool) -> list[Sm90Tile]:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from numbafp4.arithmetic.primitives import Int, bits_of, i32, minimum
-from numbafp4.device.ptx import mma, wgmma
+from numbafp4.device.ptx import mma
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.packed import add_bf16x2, pack_bf16x2, unpack_bf16x2
 from numbafp4.device.ptx.warp import thread_index, warp_maximum
@@ -18,7 +18,7 @@ from numbafp4.kernels.gemm.layout import Codes
 from numbafp4.kernels.gemm.loaders import swizzled
 from numbafp4.kernels.gemm.pipeline import Slot
 from numbafp4.kernels.gemm.problem import Role, Work
-from numbafp4.kernels.gemm.sm90_mainloop import Mainloop
+from numbafp4.kernels.gemm.sm90_mainloop import Mainloop, Stretch
 from numbafp4.kernels.gemm.staging import reclaim
 
 # The k_tiles between promotions. Each rounds the totals, so their number is limited too.
@@ -64,56 +64,44 @@ class Stash:
 
 
 @dataclass(frozen=True)
-class W4A8Mainloop(Mainloop):
-    """Decodes weights over their channel's base, by which the epilogue multiplies."""
+class W4A8Mainloop:
+    """Has a `loop` decode weights over their channel's base, by which the epilogue multiplies."""
 
+    loop: Mainloop
     bases: Any
     stash: Stash
 
     @property
     def decoder(self) -> NibblesToE5m2:
-        return cast(NibblesToE5m2, self.weights.decoder)
+        return cast(NibblesToE5m2, self.loop.weights.decoder)
 
     @property
     def exact_decoder(self) -> NibblesToBf16:
-        return NibblesToBf16(self.weights.decoder.codes, has_special_values=True)
+        return NibblesToBf16(self.loop.weights.decoder.codes, has_special_values=True)
 
     @device
     def run(self, work: Work, role: Role, slot: Slot, acc: Any) -> Slot:
-        tile, decoder = self.pipeline.tile, self.decoder
-        width, remaining = self.start(work, acc, acc)
+        decoder, ways = self.decoder, self.loop.pipeline.tile.split_k
+        width, remaining = self.loop.start(work, acc, acc)
         bases = self.bases.read(slot, 0, role)
         if self.has_wide_channels(slot, role):
             return self.run_exactly(work, role, slot, bases, acc)
-        offsets, interval = (
-            (decoder.offset_for(bases[0]), decoder.offset_for(bases[1])),
-            INTERVAL * tile.split_k,
-        )
-        due, promotions, restarts = i32(remaining - interval), i32(0), i32(0)
+        offsets, has_promoted = (decoder.offset_for(bases[0]), decoder.offset_for(bases[1])), i32(0)
         while True:
-            self.pipeline.wait(slot)
-            for turn in unrolled(tile.k_tiles // tile.split_k):
-                k_tile = turn * tile.split_k + role.split
-                if (tile.split_k == 1 and turn == 0) or k_tile < remaining:
-                    fragment, lane, atom_step = self.fragment(slot, k_tile, role)
-                    operands = decoder.relative_operands(fragment, lane, atom_step, offsets)
-                    self.mma.start(acc, operands, self.descriptor(slot, turn, role), width, restarts)
-                    wgmma.wait()
-                    self.mma.pin(acc)
-                    restarts = i32(0)
-            self.pipeline.release(slot, role.thread)
-            slot, remaining = self.pipeline.advance(slot), i32(remaining - tile.k_tiles)
+            # Every warpgroup must have a k_tile in the last stretch, to restart its sums with.
+            count = i32(INTERVAL * ways) if remaining > (INTERVAL + 1) * ways else remaining
+            slot = self.loop.sum(Stretch(count, width, has_promoted, (offsets,)), role, slot, acc, acc)
+            remaining = i32(remaining - count)
             if remaining <= 0:
                 break
-            if remaining <= due and remaining > tile.split_k:
-                if promotions:
-                    self.stash.promote(acc, False)
-                else:
-                    if self.stash.holds_output:
-                        reclaim(role)
-                    self.stash.promote(acc, True)
-                due, promotions, restarts = i32(due - interval), i32(1), i32(1)
-        if promotions:
+            if has_promoted:
+                self.stash.promote(acc, False)
+            else:
+                if self.stash.holds_output:
+                    reclaim(role)
+                self.stash.promote(acc, True)
+            has_promoted = i32(1)
+        if has_promoted:
             self.stash.restore(acc)
         return slot
 
@@ -126,28 +114,28 @@ class W4A8Mainloop(Mainloop):
     @device
     def run_exactly(self, work: Work, role: Role, slot: Slot, bases: tuple, acc: Any) -> Slot:
         """Widen both operands to bfloat16 in registers. It is several times slower, and rarely needed."""
-        tile, remaining = self.pipeline.tile, i32(work.k_end - work.k_start)
+        tile, remaining = self.loop.pipeline.tile, i32(work.k_end - work.k_start)
         while remaining > 0:
-            self.pipeline.wait(slot)
+            self.loop.pipeline.wait(slot)
             for k_tile in range(role.split, minimum(tile.k_tiles, remaining), tile.split_k):
-                fragment, lane, atom_step = self.fragment(slot, k_tile, role)
+                fragment, lane, atom_step = self.loop.fragment(slot, k_tile, role)
                 step = i32(0)
                 while step < 8:
                     w = self.exact_decoder.operands(i32(fragment + (step >> 2) * atom_step), lane, 0)
                     own = tuple(w[4 * (step & 3) + i] for i in unrolled(4))
-                    self.multiply_exactly(own, self.x.address(slot, k_tile), step, work.rows, acc)
+                    self.multiply_exactly(own, self.loop.x.address(slot, k_tile), step, work.rows, acc)
                     step = i32(step + 1)
-            self.pipeline.release(slot, role.thread)
-            slot, remaining = self.pipeline.advance(slot), i32(remaining - tile.k_tiles)
+            self.loop.pipeline.release(slot, role.thread)
+            slot, remaining = self.loop.pipeline.advance(slot), i32(remaining - tile.k_tiles)
         inverses = np.float32(1) / bases[0], np.float32(1) / bases[1]
-        for i in unrolled(self.acc.count):
+        for i in unrolled(self.loop.acc.count):
             acc[i] *= inverses[i // 2 % 2]
         return slot
 
     @device
     def multiply_exactly(self, w: tuple, x: Int, step: Int, rows: Int, acc: Any) -> None:
         lane = thread_index() & 31
-        for group in unrolled(self.acc.count // 4):
+        for group in unrolled(self.loop.acc.count // 4):
             own = i32(x + swizzled(minimum(8 * group + (lane >> 2), rows - 1), step) + 2 * (lane & 2))
             words = tuple(load_words("shared", 1)(own + 8 * half)[0] for half in unrolled(2))
             pairs = tuple(_X_DECODER.placed_pair(words[half], lane) for half in unrolled(2))
