@@ -1,4 +1,4 @@
-"""The gated activations of expert layers."""
+"""The activations of expert layers."""
 
 import functools
 from collections.abc import Callable
@@ -8,15 +8,22 @@ import numpy as np
 from numbafp4.arithmetic.primitives import Float, add, multiply, select
 from numbafp4.device.specialise import inline
 
-GPT_OSS, SWIGLU = "gpt-oss", "swiglu"
-ACTIVATIONS = (GPT_OSS, SWIGLU)
+GPT_OSS, SWIGLU, GEGLU, RELU2 = "gpt-oss", "swiglu", "geglu", "relu2"
+ACTIVATIONS = (GPT_OSS, SWIGLU, GEGLU, RELU2)
 
-_ONE, _LIMIT, _MINUS_LIMIT, _SHARPNESS = (np.float32(value) for value in (1, 7, -7, 1.702))
+_ZERO, _ONE, _LIMIT, _MINUS_LIMIT, _SHARPNESS = (np.float32(value) for value in (0, 1, 7, -7, 1.702))
+# GELU's usual approximation, `x * (1 + tanh(u)) / 2`, is `x * sigmoid(2 * u)`. These are `2 * u`'s terms.
+_LINEAR, _CUBIC = (np.float32(2 * (2 / np.pi) ** 0.5 * factor) for factor in (1, 0.044715))
+
+
+def inputs_of(name: str) -> int:
+    """Return how many of the first product's outputs make one of the activation's."""
+    return 1 if name == RELU2 else 2
 
 
 def pairing(name: str, width: int) -> tuple[int, int]:
-    """Return, among `2 * width` outputs: the step from one gate to the next, and from a gate to its `up`."""
-    return (2, 1) if name == GPT_OSS else (1, width)
+    """Return the step from one gate to the next, and from a gate to its `up`. With no gate, that is 0."""
+    return (2, 1) if name == GPT_OSS else (1, width * (inputs_of(name) - 1))
 
 
 @functools.cache
@@ -33,4 +40,13 @@ def activation(name: str, sigmoid: Callable[[Float], Float]) -> Callable[[Float,
     def swiglu(gate: Float, up: Float) -> Float:
         return multiply(multiply(gate, sigmoid(gate)), up)
 
-    return gpt_oss if name == GPT_OSS else swiglu
+    @inline
+    def geglu(gate: Float, up: Float) -> Float:
+        slope = add(multiply(multiply(gate, gate), _CUBIC), _LINEAR)
+        return multiply(multiply(gate, sigmoid(multiply(gate, slope))), up)
+
+    @inline
+    def relu2(gate: Float, up: Float) -> Float:
+        return select(gate < _ZERO, _ZERO, multiply(gate, up))
+
+    return {GPT_OSS: gpt_oss, SWIGLU: swiglu, GEGLU: geglu, RELU2: relu2}[name]

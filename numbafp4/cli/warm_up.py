@@ -37,7 +37,7 @@ def warm_up(
     compute_dtype: Annotated[str, typer.Option(help="What products round them to.")] = "bfloat16",
     batch_invariant: Annotated[bool, typer.Option(help="Warm the products that take this option.")] = False,
     activation: Annotated[
-        list[str] | None, typer.Option(help=f"Also warm `moe`, with {' or '.join(ACTIVATIONS)}.")
+        list[str] | None, typer.Option(help=f"Also warm `moe`, with one of {', '.join(ACTIVATIONS)}.")
     ] = None,
 ) -> None:
     """Compile every kernel that products with some weights can need, on all cores. It needs no GPU."""
@@ -51,7 +51,7 @@ def warm_up(
             f"{model} has no quantised weights: add --format" if model else "give a model or --format"
         )
     for layer in {dataclasses.replace(layer, shape=(_EXPERTS, _SIZE, _SIZE)) for layer in layers}:
-        layers += [dataclasses.replace(layer, shape=(_EXPERTS, 2 * _SIZE, _SIZE)), layer]
+        layers += [dataclasses.replace(layer, shape=(_EXPERTS, 2 * _SIZE, _SIZE)), layer, layer]
     kinds = [float_dtype(name, "--dtype") for name in dtype]
     compute = check_compute(compute_dtype, batch_invariant)
     cubins = build(gpu, workloads(layers, kinds, activations, None, compute, False), progress=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numbafp4.arithmetic.activations import activation, pairing
+from numbafp4.arithmetic.activations import activation, inputs_of, pairing
 from numbafp4.cpu.gemm import multiply_grouped
 from numbafp4.operands import Compute, Weights
 
@@ -15,8 +15,8 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def activated(name: str, hidden: np.ndarray) -> np.ndarray:
-    """Apply a gated activation to rows of gates and their partners."""
-    width = hidden.shape[1] // 2
+    """Apply an activation to rows of the first product."""
+    width = hidden.shape[1] // inputs_of(name)
     step, distance = pairing(name, width)
     return activation(name, _sigmoid)(hidden[:, ::step][:, :width], hidden[:, distance::step])
 
@@ -39,7 +39,7 @@ def run_layer(
         chosen = ids[tokens].astype(np.int64)
         order = np.argsort(chosen, axis=None, kind="stable")[np.count_nonzero(chosen < 0) :]
         offsets = np.searchsorted(chosen.ravel()[order], np.arange(experts + 1))
-        hidden, outputs = (np.empty((len(order), size), np.float32) for size in (2 * width, n))
+        hidden, outputs = (np.empty((len(order), size), np.float32) for size in (first.blocking.shape[1], n))
         multiply_grouped(x[tokens][order // max(top_k, 1)], first, offsets, hidden, compute)
         multiply_grouped(activated(name, hidden), second, offsets, outputs, compute)
 

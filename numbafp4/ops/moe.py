@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from numbafp4.arithmetic.activations import ACTIVATIONS
+from numbafp4.arithmetic.activations import ACTIVATIONS, inputs_of
 from numbafp4.backend import AnyBackend
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
@@ -42,15 +42,16 @@ def moe(
 
     Args:
         x: Tokens, `[..., K]`.
-        gate_up: The first weights, `[E, 2 * I, K]`.
+        gate_up: The first weights, `[E, 2 * I, K]`, or `[E, I, K]` for an activation with no gate.
         down: The second weights, `[E, N, I]`.
         expert_ids: Each token's experts, `[..., top_k]`. An id of -1 is skipped, whatever its weight. Ids on
             a GPU cannot be checked without waiting for it, so there every id out of range is skipped.
         expert_weights: The weight of each of those experts, in the same shape.
         activation: `"swiglu"` is `silu(gate) * up`, with the gates in the first half of `gate_up`'s outputs.
             `"gpt-oss"` has the gates in the even outputs, limits them to 7 and `up` to +-7, and is
-            `gate * sigmoid(1.702 * gate) * (up + 1)`.
-        gate_up_bias: `[E, 2 * I]`, or one row for all experts.
+            `gate * sigmoid(1.702 * gate) * (up + 1)`. `"geglu"` is like `"swiglu"`, with GELU's tanh
+            approximation in place of `silu`. `"relu2"` is `relu(x) ** 2`, and has no gate.
+        gate_up_bias: A row for each expert, or one row for all experts.
         down_bias: `[E, N]`, or one row for all experts. It is weighted with the rest of its expert's output.
 
     The other arguments are those of `linear`.
@@ -83,7 +84,7 @@ def _plan_moe(*arguments: Any) -> Plan:
     )
     first = Projection(gate_up, "gate_up", gate_up_bias, "gate_up_bias")
     second = Projection(down, "down", down_bias, "down_bias")
-    _check_shapes(tokens, first, second, ids, shares)
+    _check_shapes(tokens, first, second, ids, shares, inputs_of(activation))
     dtype, compute = result_dtype(tokens.view.dtype, dtype), check_compute(compute_dtype, batch_invariant)
     up_blocking, down_blocking = first.blocking, second.blocking
 
@@ -104,14 +105,16 @@ def check_activation(activation: Any) -> str:
     return activation
 
 
-def _check_shapes(x: Operand, first: Projection, second: Projection, ids: Operand, shares: Operand) -> None:
+def _check_shapes(
+    x: Operand, first: Projection, second: Projection, ids: Operand, shares: Operand, inputs: int
+) -> None:
     shapes = f"gate_up has shape {first.shape} and down has shape {second.shape}"
     if (
         len(first.shape) != 3
         or len(second.shape) != 3
-        or first.shape[:2] != (second.shape[0], 2 * second.shape[2])
+        or first.shape[:2] != (second.shape[0], inputs * second.shape[2])
     ):
-        raise ValueError(f"{shapes}, but they must be [E, 2 * I, K] and [E, N, I]")
+        raise ValueError(f"{shapes}, but they must be [E, {'2 * I' if inputs > 1 else 'I'}, K] and [E, N, I]")
     if x.view.shape[-1:] != first.shape[2:]:
         raise ValueError(
             f"x has shape {x.view.shape}, but gate_up has shape {first.shape}: their last sizes must agree"

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from numbafp4 import compat
-from numbafp4.arithmetic.activations import ACTIVATIONS
+from numbafp4.arithmetic.activations import ACTIVATIONS, inputs_of
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.cpu.gemm_loop import loop_for
@@ -73,16 +73,16 @@ def workloads(
     are_prepared: bool,
 ) -> Iterator[Workload]:
     pairs = {
-        (a, b)
-        for a, b in itertools.pairwise(layers)
-        if 1 < a.shape[0] == b.shape[0] and a.shape[1] == 2 * b.shape[2]
+        ((a, b), activation)
+        for (a, b), activation in itertools.product(itertools.pairwise(layers), activations)
+        if 1 < a.shape[0] == b.shape[0] and a.shape[1] == inputs_of(activation) * b.shape[2]
     }
     for x in kinds:
         is_float = isinstance(x, np.dtype)
         out_dtype = result_dtype(x if isinstance(x, np.dtype) else FLOAT32, dtype)
         for layer in set(layers):
             yield Workload((layer,), None, x, compute, out_dtype, are_prepared)
-        for pair, activation in itertools.product(pairs if is_float else (), activations):
+        for pair, activation in pairs if is_float else ():
             yield Workload(pair, activation, x, compute, out_dtype, are_prepared)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numbafp4.arithmetic.activations import ACTIVATIONS
+from numbafp4.arithmetic.activations import ACTIVATIONS, inputs_of
 from numbafp4.cpu.moe import activated
 from numbafp4.torch.experts import Experts
 from numbafp4.torch.functional import grouped_gemm
@@ -61,15 +61,15 @@ class AdoptedExperts(Experts):
         others = [
             name for name, _ in (*self.named_parameters(), *self.named_buffers()) if "_proj" not in name
         ]
-        if not getattr(self, "has_gate", False) or getattr(self, "has_post_expert_norm", False) or others:
+        if not hasattr(self, "has_gate") or getattr(self, "has_post_expert_norm", False) or others:
             return None
-        width = self.down_proj.shape[2]
-        hidden = np.random.default_rng(0).standard_normal((8, 2 * width)) * 10.0 ** np.arange(-1, 7)[:, None]
+        width = self._modules[self._first].shape[1]  # type: ignore[union-attr]
+        hidden = np.random.default_rng(0).standard_normal((8, width)) * 10.0 ** np.arange(-1, 7)[:, None]
         with torch.device("cpu"), np.errstate(all="ignore"):
             values = self._activated(torch.from_numpy(hidden)).numpy()
-            for name in ACTIVATIONS:
+            for name in (name for name in ACTIVATIONS if width == inputs_of(name) * values.shape[1]):
                 ours = activated(name, hidden.astype(np.float32))
-                if values.shape == ours.shape and np.allclose(values, ours, rtol=1e-4, atol=1e-5):
+                if np.allclose(values, ours, rtol=1e-4, atol=1e-5):
                     return name
         return None
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import numbafp4 as nf
+from numbafp4.arithmetic.activations import inputs_of
 from numbafp4.ops.moe import check_activation
 from numbafp4.torch.functional import grouped_gemm, moe
 from numbafp4.torch.modules import Layer, as_module, frozen
@@ -21,7 +22,7 @@ class Experts(Layer):
     Args:
         gate_up: `[E, 2 * I, K]`, or `[E, I, K]` for experts with no gate.
         down: `[E, N, I]`.
-        activation: `"swiglu"` or `"gpt-oss"`, which run inside the first product. Or else a function from
+        activation: One of `moe`'s, which run inside the first product. Or else a function from
             that product's rows to the second's, such as `torch.nn.GELU()` for experts with no gate.
         gate_up_bias, down_bias: A row for each expert. They are copied, and frozen.
         device, compute_dtype, batch_invariant: As for `Linear`.
@@ -45,12 +46,13 @@ class Experts(Layer):
         self.activation = activation if callable(activation) else check_activation(activation)
         first, second = as_module(gate_up, device), as_module(down, device)
         shapes = tuple(first.shape), tuple(second.shape)
-        widths = (1, 2) if callable(activation) else (2,)
+        widths = (1, 2) if callable(activation) else (inputs_of(activation),)
         if {*map(len, shapes)} != {3} or shapes[0][:2] not in [
             (shapes[1][0], i * shapes[1][2]) for i in widths
         ]:
             raise ValueError(
-                f"gate_up and down have shapes {shapes}, but they must be [E, 2 * I, K] and [E, N, I]"
+                f"gate_up and down have shapes {shapes}, but they must be [E, 2 * I, K], or with no gate "
+                "[E, I, K], and [E, N, I]"
             )
         self.gate_up_proj, self.down_proj, self.num_experts = first, second, shapes[0][0]
         self.register_parameter("gate_up_proj_bias", frozen(gate_up_bias, first.device))

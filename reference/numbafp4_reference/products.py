@@ -71,6 +71,11 @@ def moe(
         if activation == "gpt-oss":
             gate, up = np.minimum(hidden[0::2], 7), np.clip(hidden[1::2], -7, 7)
             activated = gate / (1 + np.exp(-1.702 * gate)) * (up + 1)
+        elif activation == "geglu":
+            gate, up = np.split(hidden, 2)
+            activated = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+        elif activation == "relu2":
+            activated = np.maximum(hidden, 0) ** 2
         else:
             gate, up = np.split(hidden, 2)
             activated = gate / (1 + np.exp(-gate)) * up

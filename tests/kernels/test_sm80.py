@@ -78,15 +78,22 @@ def test_quantised_activations(rng, architecture, weights, activations):
 
 @pytest.mark.parametrize(
     ("activation", "format", "block", "width"),
-    [("gpt-oss", "mxfp4", None, 35), ("swiglu", "mxfp4", None, 80), ("swiglu", "fp8", "row", 16)],
+    [
+        ("gpt-oss", "mxfp4", None, 35),
+        ("swiglu", "mxfp4", None, 80),
+        ("swiglu", "fp8", "row", 16),
+        ("geglu", "mxfp4", None, 16),
+        ("relu2", "nvfp4", None, 7),
+    ],
 )
 def test_activations_in_the_epilogue(rng, activation, format, block, width):
     """The reference's second product is the identity, so its layer gives the activations."""
-    q, x = exact_operand(rng, (1, 2 * width, 8), format, block), small_integers(rng, (11, 8))
-    bias = small_integers(rng, (1, 2 * width), np.float32)
+    n = width if activation == "relu2" else 2 * width
+    q, x = exact_operand(rng, (1, n, 8), format, block), small_integers(rng, (11, 8))
+    bias = small_integers(rng, (1, n), np.float32)
     out = np.full((11, width), np.nan, np.float32)
     with modelled("sm_80", allows_generic=True) as queue, dispatch.forced(TILES[3]):
-        weights = Weights(q._blocking, Packed(q._blocking, q.data, q.scales), bias)
+        weights = Weights(q._blocking, Packed(q._blocking, q.data, q.scales, q.global_scale), bias)
         y = queue.resident(out)
         dispatch.multiply(queue, queue.resident(x), weights, None, y, Compute(), activation)
         queue.download(y, out)

@@ -162,16 +162,23 @@ def check_formats(tile, weights, activations, **options):
         assert_exact_product(multiply(tile, x, q, counts, bias, **options), x, q, counts, bias)
 
 
-@pytest.mark.parametrize("tile", TENSOR_TILES)
-@pytest.mark.parametrize("activation", ["gpt-oss", "swiglu"])
+@pytest.mark.parametrize(
+    ("tile", "activation"),
+    [
+        pytest.param(*tile.values, name, marks=tile.marks, id=f"{tile.id}-{name}")
+        for name, step in [("gpt-oss", 1), ("swiglu", 1), ("geglu", 5), ("relu2", 5)]
+        for tile in TENSOR_TILES[::step]
+    ],
+)
 def test_activations_in_the_epilogue(monkeypatch, tile, activation):
     if isinstance(tile, sm90_tiles.Sm90Tile) and not tile.can_gather:
         monkeypatch.setattr(dispatch, "can_gather", lambda *_: False)
     rng = np.random.default_rng(5)
     for tokens, width in [(700, 208), (9, 16), (100, 1456)]:
-        layers = [random_weights(rng, shape, (121, 125)) for shape in ((5, 2 * width, 200), (5, 70, width))]
+        n = width if activation == "relu2" else 2 * width
+        layers = [random_weights(rng, shape, (121, 125)) for shape in ((5, n, 200), (5, 70, width))]
         x, ids = small_integers(rng, (tokens, 200), np.float32), rng.integers(0, 5, (tokens, 2))
-        options = {"activation": activation, "gate_up_bias": small_integers(rng, (5, 2 * width))}
+        options = {"activation": activation, "gate_up_bias": small_integers(rng, (5, n))}
         with dispatch.forced(tile):
             y = nf.moe(x, *layers, ids, np.ones(ids.shape), **options, device="cuda")
         assert_near(

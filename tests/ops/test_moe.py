@@ -8,21 +8,29 @@ import numbafp4_reference as reference
 from numbafp4.compat import SIMULATED
 from tests.support import BFLOAT16, DATA, assert_near, assert_same, on_gpu, on_host
 
-ACTIVATIONS = ["gpt-oss", "swiglu"]
+ACTIVATIONS = ["gpt-oss", "swiglu", "geglu", "relu2"]
 
 
 def make_layer(
-    rng, tokens=3 if SIMULATED else 50, top_k=2, format="mxfp4", hadamard=False, experts=3, spare=0
+    rng,
+    tokens=3 if SIMULATED else 50,
+    top_k=2,
+    format="mxfp4",
+    hadamard=False,
+    experts=3,
+    spare=0,
+    activation=None,
 ):
     """Positional arguments and biases. Some gates pass the limit of 7."""
     k, width, n = (16, 16, 5) if SIMULATED else (96, 80 + spare, 1100)
+    hidden = width if activation == "relu2" else 2 * width
     gate_up, down = (
         nf.quantize(rng.standard_normal((experts, *shape)) * 4 / shape[1] ** 0.5, format, hadamard=hadamard)
-        for shape in ((2 * width, k), (n, width))
+        for shape in ((hidden, k), (n, width))
     )
     x, ids = rng.standard_normal((tokens, k), np.float32), rng.integers(-1, experts, (tokens, top_k))
     biases = {
-        "gate_up_bias": rng.standard_normal((experts, 2 * width)),
+        "gate_up_bias": rng.standard_normal((experts, hidden)),
         "down_bias": rng.standard_normal((experts, n)),
     }
     return [x, gate_up, down, ids, rng.random(ids.shape, np.float32)], biases
@@ -37,7 +45,7 @@ def expected_of(arguments, **options):
 @pytest.mark.parametrize(("compute_dtype", "tolerance"), [(BFLOAT16, 2**-7), (np.float32, 1e-5)])
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 def test_against_the_reference(backend, rng, activation, compute_dtype, tolerance, format):
-    arguments, biases = make_layer(rng, format=format)
+    arguments, biases = make_layer(rng, format=format, activation=activation)
     options = {"activation": activation, "compute_dtype": compute_dtype, **biases}
     assert_near(nf.moe(*arguments, **options, device=backend), expected_of(arguments, **options), tolerance)
 
@@ -56,7 +64,7 @@ def test_any_number_of_tokens_and_choices(device, rng, tokens, top_k):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("format", "spare"), [("mxfp4", 3), ("fp8", 0), ("mxfp8", 16)])
 def test_other_widths_and_formats(fast_device, rng, activation, format, spare):
-    arguments, biases = make_layer(rng, format=format, spare=spare)
+    arguments, biases = make_layer(rng, format=format, spare=spare, activation=activation)
     options = {"activation": activation, **biases}
     assert_near(nf.moe(*arguments, **options, device=fast_device), expected_of(arguments, **options))
 
@@ -111,7 +119,7 @@ def test_gate_and_up_both_10(backend, activation, exact, rounded):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_stays_in_its_token_and_skipped_slots_count_for_nothing(backend, rng, activation):
-    arguments, _ = make_layer(rng, tokens=3)
+    arguments, _ = make_layer(rng, tokens=3, activation=activation)
     x, _, _, ids, shares = arguments
     ids[:], x[1:, 3], shares[0, 1] = [[0, -1], [0, 1], [-1, -1]], np.nan, np.nan
     y = nf.moe(*arguments, activation=activation, device=backend)

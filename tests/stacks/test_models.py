@@ -50,6 +50,23 @@ def rounded_by_hand(model, modules, format):
     return model
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "activation"),
+    [
+        ("Qwen3MoeForCausalLM", {}, "swiglu"),
+        ("Qwen3MoeForCausalLM", {"hidden_act": "gelu_pytorch_tanh"}, "geglu"),
+        ("Qwen3MoeForCausalLM", {"hidden_act": "gelu"}, None),
+        ("NemotronHForCausalLM", {}, "relu2"),
+        ("GptOssForCausalLM", {}, "gpt-oss"),
+    ],
+)
+def test_an_activation_is_fused_only_if_it_is_the_models_own(name, changes, activation):
+    model = model_of(name, **changes)
+    original, report = copy.deepcopy(model), nft.quantize_model(model, "mxfp4", **EXACT)
+    assert {layer.activation for layer in model.modules() if isinstance(layer, nft.Experts)} == {activation}
+    assert_alike(model, rounded_by_hand(original, report.quantized, "mxfp4"))
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize("name", MODELS)
 def test_quantising_saving_and_loading(tmp_path, name, format):

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.activations import GPT_OSS
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
 from numbafp4.kernels import known_answers
-from numbafp4.kernels.gemm import repack, simt, sm80_launch, sm90_launch, tokens
+from numbafp4.kernels.gemm import gemv_launch, repack, simt, sm80_launch, sm90_launch, tokens
 from numbafp4.kernels.gemm.e5m2_decoder import W4A8
 from numbafp4.kernels.gemm.epilogues import FLOAT_DTYPES
+from numbafp4.kernels.gemm.gemv_tiles import GemvTile
 from numbafp4.kernels.gemm.layout import WARP_N, layout_of
-from numbafp4.kernels.gemm.plan import plan_for
-from numbafp4.kernels.gemm.product import Product, Tokens
+from numbafp4.kernels.gemm.plan import EPILOGUES, plan_for
+from numbafp4.kernels.gemm.product import Choices, Product, Tokens
 from numbafp4.kernels.gemm.simt import SimtTile
 from numbafp4.kernels.gemm.sm80_tiles import Sm80Tile
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile
@@ -72,7 +72,7 @@ def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Comp
 
 def can_fuse(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Compute, activation: str) -> bool:
     """Say whether the product's epilogue can apply the activation. Halves of N must not share a warp."""
-    has_partners = activation == GPT_OSS or weights.blocking.shape[1] % (2 * WARP_N) == 0
+    has_partners = EPILOGUES[activation].halves == 1 or weights.blocking.shape[1] % (2 * WARP_N) == 0
     return has_partners and family_of(gpu, x, weights, compute) is not simt
 
 

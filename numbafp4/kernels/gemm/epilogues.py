@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numba import int32
 
-from numbafp4.arithmetic.activations import GPT_OSS, SWIGLU, activation
+from numbafp4.arithmetic.activations import GEGLU, GPT_OSS, RELU2, SWIGLU, activation
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32, from_bfloat16, from_float16
 from numbafp4.arithmetic.modular import reduce_word
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, ceil_div, float_of, i32, minimum, select
@@ -147,7 +147,7 @@ class FloatEpilogue:
 
     @device
     def prepare(self, params: Params, target: Target) -> Target:
-        biases = tuple(_bias(params.out, target.biases[i]) for i in unrolled(2))
+        biases = tuple(as_float(params.out.bias_dtype, target.biases[i]) for i in unrolled(2))
         return Target(target.address, target.pitch, target.rows, target.half, target.scales, biases)
 
     @device
@@ -192,24 +192,27 @@ class FloatEpilogue:
 
 @inline
 def bias_at(out: FloatOutput, expert: Int, channel: Int) -> Float:
-    return _bias(out, _bias_bits(out, expert, channel))
+    return as_float(out.bias_dtype, _bias_bits(out, expert, channel))
 
 
 @inline
 def _bias_bits(out: FloatOutput, expert: Int, channel: Int) -> Int:
-    if out.bias == 0:
-        return i32(0)
-    index = expert * out.bias_pitch + channel
-    if out.bias_dtype == 0:
-        return i32(load_integer("int32")(out.bias + 4 * index))
-    return i32(load_integer("uint16")(out.bias + 2 * index))
+    return float_bits(out.bias, out.bias_dtype, expert * out.bias_pitch + channel) if out.bias else i32(0)
 
 
 @inline
-def _bias(out: FloatOutput, bits: Int) -> Float:
-    if out.bias_dtype == 0:
+def float_bits(array: Int, dtype: Int, index: Int) -> Int:
+    """Load an item of `FLOAT_DTYPES[dtype]`. Converting it would wait for the load, so that comes later."""
+    if dtype == 0:
+        return i32(load_integer("int32")(array + 4 * index))
+    return i32(load_integer("uint16")(array + 2 * index))
+
+
+@inline
+def as_float(dtype: Int, bits: Int) -> Float:
+    if dtype == 0:
         return float_of(bits)
-    return from_bfloat16(bits) if out.bias_dtype == 1 else from_float16(bits)
+    return from_bfloat16(bits) if dtype == 1 else from_float16(bits)
 
 
 @dataclass(frozen=True)
@@ -225,9 +228,25 @@ class GptOssEpilogue(FloatEpilogue):
 
 
 @dataclass(frozen=True)
+class Relu2Epilogue(FloatEpilogue):
+    """Squares what is positive. It has no gate."""
+
+    @device
+    def store(self, target: Target, token: Int, even: Pair, odd: Pair) -> None:
+        self.store_token(target, token, _squared(self.finished(target, even)))
+        self.store_token(target, token + 1, _squared(self.finished(target, odd)))
+
+
+@inline
+def _squared(values: Pair) -> Pair:
+    return tuple(activation(RELU2, sigmoid)(values[i], values[i]) for i in unrolled(2))  # type: ignore
+
+
+@dataclass(frozen=True)
 class SwigluEpilogue(FloatEpilogue):
     """Makes one item of each gate, in the first half of N, and its partner in the second."""
 
+    name: ClassVar = SWIGLU
     halves: ClassVar = 2
     channels_per_item: ClassVar = 2
 
@@ -235,15 +254,19 @@ class SwigluEpilogue(FloatEpilogue):
     def store(self, target: Target, token: Int, even: Pair, odd: Pair) -> None:
         even, odd = self.finished(target, even), self.finished(target, odd)
         self.store_token(
-            target, token, tuple(_swiglu(even[i], odd[i], target.half != 0) for i in unrolled(2))
+            target, token, tuple(self.gated(even[i], odd[i], target.half != 0) for i in unrolled(2))
         )
 
+    @device
+    def gated(self, even: Float, odd: Float, is_up: bool) -> Float:
+        """Finish a channel's even token in the gate's lane, and its odd token in the partner's."""
+        other = float_of(from_partner_lane(bits_of(select(is_up, even, odd)), 16))
+        return activation(self.name, sigmoid)(select(is_up, other, even), select(is_up, odd, other))
 
-@inline
-def _swiglu(even: Float, odd: Float, is_up: bool) -> Float:
-    """Finish a channel's even token in the gate's lane, and its odd token in the partner's."""
-    other = float_of(from_partner_lane(bits_of(select(is_up, even, odd)), 16))
-    return activation(SWIGLU, sigmoid)(select(is_up, other, even), select(is_up, odd, other))
+
+@dataclass(frozen=True)
+class GegluEpilogue(SwigluEpilogue):
+    name: ClassVar = GEGLU
 
 
 class IntegerOutput(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.activations import GPT_OSS, SWIGLU
+from numbafp4.arithmetic.activations import GEGLU, GPT_OSS, RELU2, SWIGLU
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.device.ptx.mma import BF16, Multiply
@@ -28,6 +28,8 @@ EPILOGUES = {
     None: epilogues.FloatEpilogue,
     GPT_OSS: epilogues.GptOssEpilogue,
     SWIGLU: epilogues.SwigluEpilogue,
+    GEGLU: epilogues.GegluEpilogue,
+    RELU2: epilogues.Relu2Epilogue,
 }
 
 

@@ -39,7 +39,7 @@ def run_layer(
     if dispatch.can_fuse(queue.gpu, tokens, first, compute, activation):
         dispatch.multiply(queue, tokens, first, offsets, activated, compute, activation, order)
     else:
-        hidden = queue.temporary((rows, 2 * width), FLOAT32)
+        hidden = queue.temporary((rows, first.blocking.shape[1]), FLOAT32)
         dispatch.multiply(queue, tokens, first, offsets, hidden, compute, None, order)
         mixing.activate(queue, hidden, activation, activated)
     dispatch.multiply(queue, activated, second, offsets, outputs, compute)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from numba import int64
 
-from numbafp4.arithmetic.activations import activation, pairing
+from numbafp4.arithmetic.activations import activation, inputs_of, pairing
 from numbafp4.arithmetic.floats import reader, writer
 from numbafp4.arithmetic.primitives import Float, Int, add, ceil_div, divide, multiply
 from numbafp4.compat import SIMULATED, import_cuda
@@ -41,6 +41,10 @@ class Activate:
     out_dtype: np.dtype
     launch_config = LaunchConfig(THREADS)
 
+    @property
+    def inputs(self) -> int:
+        return inputs_of(self.name)
+
 
 @inline
 def _sigmoid(x: Float) -> Float:
@@ -52,7 +56,7 @@ def activate_rows(spec: Activate, params: ActivateParams) -> None:
     hidden, out, rows, width, gate_step, up_distance = params
     for row in range(cuda.blockIdx.x, rows, cuda.gridDim.x):
         for column in range(cuda.threadIdx.x, width, THREADS):
-            gate = 2 * row * width + column * gate_step
+            gate = spec.inputs * row * width + column * gate_step
             value = activation(spec.name, _sigmoid)(hidden[gate], hidden[gate + up_distance])
             out[row * width + column] = writer(spec.out_dtype)(value)
 
