@@ -58,3 +58,9 @@ def wait_for_copies(pending: int) -> Callable[[], None]:
                 place[:] = content
 
     return wait_group
+
+
+@instruction("prefetch.global.L2 [$0];", takes=(B64,))
+def prefetch(address: Int) -> None:
+    """Bring the bytes around it into L2. That is safe even while an earlier kernel may still write them."""
+    current_thread.get().memory("global", int(address), 1)

@@ -35,12 +35,12 @@ class Promotion:
 
 @inline
 def channel_scales(scales: Fp32Scales, expert: Int, span: Int, channel: Int) -> tuple[Float, Float]:
-    first, second = load_words("global", 2)(_channel_address(scales, expert, span, channel))
+    first, second = load_words("global", 2)(channel_address(scales, expert, span, channel))
     return float_of(first), float_of(second)
 
 
 @inline
-def _channel_address(scales: Fp32Scales, expert: Int, span: Int, channel: Int) -> Int:
+def channel_address(scales: Fp32Scales, expert: Int, span: Int, channel: Int) -> Int:
     return scales.channels + 4 * i32(expert * scales.expert_step + span * scales.channel_span_step + channel)
 
 
@@ -78,7 +78,7 @@ class ChannelScaleLoader:
     @device
     def load(self, params: Params, work: Work, k_tile: Int, target: Int, barrier: Int) -> None:
         width = ATOM_N // self.halves
-        source = _channel_address(params.scales, work.expert, k_tile >> self.span_shift, work.n_block * width)
+        source = channel_address(params.scales, work.expert, k_tile >> self.span_shift, work.n_block * width)
         for half in unrolled(self.halves):
             place, size = target + half * 4 * width * self.n_blocks, 4 * width * work.n_blocks
             tma.copy_bytes(place, source + half * 2 * params.problem.n, size, barrier, tma.cache_policy(0))

@@ -189,17 +189,17 @@ def _find_expert(problem: Problem, survey: Survey, m_block: Int, m: int, lane: I
 @inline
 def _start_of(problem: Problem, expert: Int) -> Int:
     """Return an expert's first row, which counts take as 0."""
-    offset = _read_group(problem, expert)
+    offset = read_group(problem, expert, 0, problem.rows)
     return i32(0) if problem.has_counts else offset
 
 
 @inline
 def _end_of(problem: Problem, expert: Int) -> Int:
-    return _read_group(problem, expert + 1 - problem.has_counts)
+    return read_group(problem, expert + 1 - problem.has_counts, 0, problem.rows)
 
 
 @inline
-def _read_group(problem: Problem, index: Int) -> Int:
+def read_group(problem: Problem, index: Int, if_negative: Int, most: Int) -> Int:
     """Read an item of four or eight bytes by its first and last word, which takes no branch."""
     size, load = abs(problem.group_item), load_words("global", 1)
     low, high = (
@@ -207,7 +207,7 @@ def _read_group(problem: Problem, index: Int) -> Int:
         load(advanced(problem.groups + size - 4, index, size))[0],
     )
     is_negative, is_huge = (high < 0) & (problem.group_item != 4), (low < 0) | (high != 0) & (size == 8)
-    return i32(select(is_negative, 0, select(is_huge, problem.rows, minimum(low, problem.rows))))
+    return i32(select(is_negative, if_negative, select(is_huge, most, minimum(low, most))))
 
 
 @inline

@@ -1,0 +1,34 @@
+"""The GEMV's tiles. Each fits the 99 KB of shared memory that every listed GPU gives a block."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numbafp4.runtime.queue import GPU
+
+MOST_ROWS = 8  # the multiply's width
+_SHORT_K_TILES = 16
+
+
+@dataclass(frozen=True)
+class GemvTile:
+    """Covers a few warp fragments of 16 channels. Its warps share out K, and each has its own stages."""
+
+    fragments: int
+    warps: int
+    stages: int
+
+
+_NARROW, _USUAL, _LIGHT = TILES = GemvTile(1, 8, 4), GemvTile(2, 8, 3), GemvTile(2, 4, 3)
+MIXING_TILE = GemvTile(1, 16, 2)
+
+
+def candidates(parts: Any) -> list[GemvTile]:
+    return [tile for tile in TILES if tile.fragments >= parts.epilogue.halves]
+
+
+def choose_tile(parts: Any, fragments: int, k_tiles: int, gpu: GPU) -> GemvTile:
+    """Give every multiprocessor a block if there are enough, and avoid a thin second wave."""
+    each = fragments / gpu.multiprocessors
+    if each <= 1 and _NARROW in candidates(parts):
+        return _NARROW
+    return _LIGHT if each > 4 and (each <= 8 or k_tiles <= _SHORT_K_TILES) else _USUAL
