@@ -8,6 +8,7 @@ import numpy as np
 
 import numbafp4 as nf
 import numbafp4_reference as reference
+from numbafp4.arithmetic.activations import ACTIVATIONS, inputs_of
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.compat import SIMULATED
 from numbafp4.formats import BLOCK_FORMATS, ELEMENT_FORMATS
@@ -53,9 +54,11 @@ def trials(gpu: int | None) -> Iterator[tuple[str, Callable[[], Trial]]]:
     for w, x in _PAIRS:
         yield f"linear {x[0]} x {w[0]}{', in blocks' if x[1] else ''}", functools.partial(_linear, gpu, w, x)
     yield "linear, one row", functools.partial(_long_linear, gpu, 1, {})
+    yield "linear, 16 rows", functools.partial(_long_linear, gpu, min(ROWS, 16), {})
+    yield "grouped_gemm, a few rows", functools.partial(_grouped_gemm, gpu, [0, 2, 0, 0, 1, 0])
     yield "linear, batch_invariant", functools.partial(_invariant_linear, gpu)
     yield "linear, in e4m3", functools.partial(_long_linear, gpu, ROWS, {"compute_dtype": "e4m3"})
-    for activation in ("gpt-oss", "swiglu"):
+    for activation in ACTIVATIONS:
         yield f"moe {activation}", functools.partial(_moe, gpu, activation, ROWS)
     yield "moe, one token", functools.partial(_moe, gpu, "swiglu", 1)
     yield "moe, in e4m3", functools.partial(_moe, gpu, "swiglu", ROWS, "e4m3")
@@ -168,10 +171,18 @@ def _invariant_linear(gpu: int | None) -> Trial:
     )
 
 
+def _grouped_gemm(gpu: int | None, counts: list[int]) -> Trial:
+    x, q = _normal(sum(counts), DEPTH), _quantized(_normal(len(counts), CHANNELS, DEPTH), "nvfp4")
+    expected, offsets = reference.grouped_gemm(x, reference.dequantize(q), counts), np.cumsum([0, *counts])
+    run = functools.partial(nf.grouped_gemm, _on(gpu, x), nf.prepare(_on(gpu, q)), offsets=_on(gpu, offsets))
+    return Trial(run, lambda y: bool((np.abs(_host(y) - expected) <= 2**-7 * expected.std()).all()))
+
+
 def _moe(gpu: int | None, activation: str, rows: int, compute_dtype: Any = BFLOAT16) -> Trial:
     width, x = min(CHANNELS, 64), _normal(rows, DEPTH)
     layers = [
-        _quantized(_normal(*shape) / 16, "mxfp4") for shape in ((4, 2 * width, DEPTH), (4, width, width))
+        _quantized(_normal(*shape) / 16, "mxfp4")
+        for shape in ((4, inputs_of(activation) * width, DEPTH), (4, width, width))
     ]
     routing = _normal(rows, 4).argsort(axis=1)[:, :2], _normal(rows, 2)
     decoded = [reference.dequantize(layer) for layer in layers]

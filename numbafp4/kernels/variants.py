@@ -14,16 +14,20 @@ from numbafp4.runtime.queue import GPU
 from numbafp4.runtime.recording import RecordingQueue
 from numbafp4.runtime.views import DeviceArray
 
-_TOP_K, _SOME_ROWS = 2, 513
+_TOP_K, _FEW_ROWS, _SOME_ROWS = 2, 47, 513
 
 
 def kernels_for(gpu: GPU, workload: Workload) -> set[Kernel]:
-    """Besides their tiles, the kernels depend only on whether the rows are few, some or many."""
+    """Besides their tiles, the kernels depend only on whether the rows are one, few, some or many."""
     queue, many = RecordingQueue(gpu), max(1 << 14, 32 * workload.layers[0].shape[0])
     record = _record_layer if workload.activation else _record_product
-    for rows in (1, _SOME_ROWS, many):
+    for rows in (1, _FEW_ROWS, _SOME_ROWS, many):
         for integers in (INT32, INT64):
             record(GpuBackend(queue), workload, rows, integers)
+    if workload.activation and not workload.compute.is_fp8:  # a sorted layer may still have a GEMV
+        held = workload.compute.held_as
+        second = workload._replace(layers=workload.layers[1:], x=held, out_dtype=held)
+        _record_product(GpuBackend(queue), second, 1, INT32)
     kernels = set(queue.kernels)
     tiled = [kernel for kernel in kernels if hasattr(kernel.spec, "alternatives")]
     return kernels | {
@@ -51,8 +55,9 @@ def _record_layer(backend: GpuBackend, workload: Workload, rows: int, integers: 
     assert isinstance(kind, np.dtype)
     layers = _weights(backend, workload, first), _weights(backend, workload, second)
     x, out = array((rows, first.shape[2]), kind), array((rows, second.shape[1]), workload.out_dtype)
+    slots = (rows, min(rows, _TOP_K))
     for floats in (kind, FLOAT32):
-        routing = array((rows, _TOP_K), integers), array((rows, _TOP_K), floats)
+        routing = array(slots, integers), array(slots, floats)
         backend.run_experts(x, *routing, layers, str(workload.activation), workload.compute, out)
 
 

@@ -27,12 +27,12 @@ from numbafp4.runtime.plan_cache import overridden
 from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
-Tile = Sm90Tile | Sm80Tile | SimtTile
+Tile = Sm90Tile | Sm80Tile | GemvTile | SimtTile
 
 # Each run of a host `x` starts the copying threads again, which can take over a millisecond.
 _RUN_BYTES = 128 << 20
 _GATHERED_ROWS = 48  # of an expert, on average
-_FAMILIES = {Sm90Tile: sm90_launch, Sm80Tile: sm80_launch, SimtTile: simt}
+_FAMILIES = {Sm90Tile: sm90_launch, Sm80Tile: sm80_launch, GemvTile: gemv_launch, SimtTile: simt}
 
 
 class _Forced(NamedTuple):
@@ -89,6 +89,27 @@ def can_gather(gpu: GPU, x: DeviceArray, weights: Weights, compute: Compute, row
     )
 
 
+def skips_sort(
+    gpu: GPU, x: DeviceArray, ids: DeviceArray, layers: tuple[Weights, Weights], compute: Compute
+) -> bool:
+    """Say whether an expert layer should be two GEMVs, which read its ids themselves."""
+    families = {family_of(gpu, x, layer, compute) for layer in layers}
+    can_serve = compute.dtype == BFLOAT16 and all(layer.blocking.columns % 8 == 0 for layer in layers)
+    return (
+        can_serve
+        and len(families) == 1
+        and ids.shape[-1] <= gemv_launch.MOST_CHOICES
+        and _prefers_gemv(families.pop(), ids.size, layers[0], compute)
+    )
+
+
+def _prefers_gemv(family: Any, rows: int, weights: Weights, compute: Compute) -> bool:
+    """Its sums have an order of their own, so it cannot serve a batch-invariant product."""
+    if family is simt or _forced.get().family:
+        return family is gemv_launch
+    return not compute.batch_invariant and gemv_launch.is_faster(rows, *weights.blocking.shape)
+
+
 def multiply(
     queue: Queue,
     x: DeviceArray | Packed,
@@ -98,10 +119,12 @@ def multiply(
     compute: Compute,
     activation: str | None = None,
     order: DeviceArray | None = None,
+    choices: Choices | None = None,
 ) -> None:
     """Weights and groups on the host are copied to the GPU.
 
     An `activation` must be one that `can_fuse`. If it `can_gather`, `order` may give each row's place in `x`.
+    Only a layer that `skips_sort` may have `choices`.
     """
     if not out.nbytes:
         return
@@ -130,9 +153,10 @@ def multiply(
     if sums is not out:
         copy(queue, out, sums)  # rows that no expert has must come back unchanged
     product = Product(
-        operand, prepared, layout, resident[0], resident[1], sums, rows, n, k, activation, compute
+        operand, prepared, layout, resident[0], resident[1], sums, rows, n, k, activation, compute, choices
     )
-    launch(queue, family, product)
+    is_gemv = choices or (gemv_launch.can_serve(product) and _prefers_gemv(family, rows, weights, compute))
+    launch(queue, gemv_launch if is_gemv else family, product)
     if sums is not out:
         copy(queue, sums, out)
 

@@ -20,6 +20,17 @@ class Tokens(NamedTuple):
     order: DeviceArray | None = None  # int32: for each row of the product, its row of `values`
 
 
+class Choices(NamedTuple):
+    """Says that a product's groups are the experts of each token's `top_k` slots, in no order.
+
+    With no `shares`, `x` has a row for each token and the output one for each slot. With them it is the other
+    way round, and a token's row is the weighted sum of its slots'.
+    """
+
+    top_k: int
+    shares: DeviceArray | None = None
+
+
 class Product(NamedTuple):
     """`out[rows of e] = x[rows of e] @ weights[e].T + bias[e]`, then the `activation` if there is one."""
 
@@ -34,6 +45,7 @@ class Product(NamedTuple):
     k: int
     activation: str | None = None
     compute: Compute = Compute()
+    choices: Choices | None = None
 
     @property
     def has_counts(self) -> bool:

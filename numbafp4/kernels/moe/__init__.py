@@ -1,7 +1,12 @@
-"""The expert layer on a GPU: sort, two products and a weighted sum, all in stream order."""
+"""The expert layer on a GPU: sort, two products and a weighted sum, all in stream order.
+
+A few tokens take only two launches: GEMVs that need no sort, the second of which does the sum.
+"""
 
 from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.kernels.gemm import dispatch
+from numbafp4.kernels.gemm.epilogues import FLOAT_DTYPES
+from numbafp4.kernels.gemm.product import Choices
 from numbafp4.kernels.moe import mixing, routing, scatter
 from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.operands import Compute, Packed, Weights
@@ -28,6 +33,13 @@ def run_layer(
     x_dtype, hidden_dtype = (
         FLOAT32 if layer.blocking.hadamard else compute.held_as for layer in (first, second)
     )
+    is_fused = dispatch.can_fuse(queue.gpu, x, first, compute, activation)
+    if is_fused and dispatch.skips_sort(queue.gpu, x, ids, (first, second), compute):
+        activated, top_k = queue.temporary((rows, width), hidden_dtype), ids.shape[-1]
+        shares = contiguous(queue, shares, None if shares.dtype in FLOAT_DTYPES else FLOAT32)
+        dispatch.multiply(queue, x, first, ids, activated, compute, activation, choices=Choices(top_k))
+        dispatch.multiply(queue, activated, second, ids, out, compute, choices=Choices(top_k, shares))
+        return
     # Allocated first: in a graph, an allocation between two kernels keeps them from overlapping.
     activated, outputs = (
         queue.temporary((rows, width), hidden_dtype),
