@@ -9,7 +9,7 @@ import numbafp4 as nf
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import BF16, Multiply
-from numbafp4.kernels.gemm import sm80, sm80_tiles, sm90, sm90_tiles
+from numbafp4.kernels.gemm import gemv, gemv_tiles, sm80, sm80_tiles, sm90, sm90_tiles
 from numbafp4.kernels.gemm.e5m2_decoder import W4A8
 from numbafp4.kernels.gemm.epilogues import FloatEpilogue, GptOssEpilogue, IntegerEpilogue, SwigluEpilogue
 from numbafp4.kernels.gemm.layout import layout_of
@@ -21,7 +21,7 @@ from numbafp4.kernels.modular.engines import DIGITS
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import Kernel
 from numbafp4_patch import list_instructions
-from tests.kernels.assembly import assembled, exhaustive
+from tests.kernels.assembly import assembled, exhaustive, in_turn, overwritten_operands
 from tests.support import disassembled
 
 pytestmark = pytest.mark.toolchain
@@ -101,6 +101,21 @@ def test_the_hopper_kernel(tile, parts, tmp_path):
         r"HGMMA.*" if types == BF16 else r"IGMMA.*" if types.is_integer else r"QGMMA.*", sass
     )
     assert len(multiplies) == 4 * sum("gsb0" in line for line in multiplies) > 0
+    assert not overwritten_operands(sass)
+
+
+@pytest.mark.parametrize(("second", "faults"), [(8, set()), (4, {"MOV R5, RZ"})])
+def test_an_operand_that_is_overwritten_in_flight_is_found(second, faults):
+    turns = [
+        [
+            f"MOV R{first + 1}, RZ",
+            f"HGMMA.64x8x16 R24, R{first}, gdesc[UR4], R24, gsb0",
+            "WARPGROUP.DEPBAR.LE gsb0, 0x1",
+        ]
+        for first in (4, second)
+    ]
+    lines = [f"/*0000*/ {text} ;" for text in (*turns[0], *turns[1], "@P0 BRA `(.L_x_0)", "EXIT")]
+    assert overwritten_operands("\n".join([".L_x_0:", *lines])) == faults
 
 
 @pytest.mark.parametrize(
@@ -121,6 +136,26 @@ def test_the_mma_sync_kernel(kernel, architecture, tmp_path):
         assert spilled <= (0 if architecture == "sm_90a" else 12)
         loops = [part for part in disassembled(cubin, tmp_path).split("BAR.SYNC") if "MMA" in part]
         assert {bool(re.search("STL|LDL", loop)) for loop in loops} == {False}
+
+
+GEMVS = [
+    (gemv.gemv, gemv.Gemv, gemv_tiles.TILES[0], parts_of("mxfp4")),
+    (gemv.gemv, gemv.Gemv, gemv_tiles.TILES[1], parts_of("mxfp8", epilogue=SwigluEpilogue)),
+    (gemv.gemv, gemv.Gemv, gemv_tiles.TILES[2], parts_of("nvfp4", epilogue=GptOssEpilogue)),
+    (
+        gemv.mixing_gemv,
+        gemv.MixingGemv,
+        gemv_tiles.MIXING_TILE,
+        parts_of("fp8", promotion=Promotion(True, span_shift=1)),
+    ),
+]
+
+
+@pytest.mark.parametrize(("function", "spec", "tile", "parts", "architecture"), in_turn(GEMVS))
+def test_the_gemv(function, spec, tile, parts, architecture):
+    kernel = Kernel(function, spec(tile, parts, Overlap.on(architecture)))
+    assert kernel.launch_config.shared_bytes <= 99 << 10
+    assert " 0 bytes spill stores" in assembled(kernel, architecture)[2]
 
 
 # The weights' format, the multiply, and the one instruction that the patched kernel must hold.

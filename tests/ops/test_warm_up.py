@@ -49,7 +49,7 @@ def test_no_batch_size_needs_another_kernel(rng, monkeypatch, architecture, form
         nf.warm_up(dense, *experts, like=[BFLOAT16, "float16", quantized], device="cuda", **options)
         for rows in (1, 3, 17, 40, 100, 333, 1500, 9000):
             for x in (np.zeros((rows, 256), dtype) for dtype in (BFLOAT16, np.float16)):
-                ids = np.zeros((rows, 3), np.int64)
+                ids = np.zeros((rows, min(rows, 3)), np.int64)
                 nf.linear(x, dense, device="cuda", **options)
                 nf.grouped_gemm(x, experts[0], counts=[rows, 0, 0, 0], device="cuda", **options)
                 nf.moe(x, *experts, ids, ids.astype("f4"), activation="swiglu", device="cuda", **options)
