@@ -1,8 +1,8 @@
 """Whole models beside the same ones in bfloat16: a real one on the CPU, or real shapes on a GPU."""
 
 import argparse
-import copy
 import functools
+import gc
 import math
 import statistics
 import time
@@ -92,37 +92,46 @@ _WARM = (
 )
 
 
+def prefill_milliseconds(model: Any) -> float:
+    """GPT-OSS's default attention holds every score, and would take nine tenths of the time."""
+    prompt, usual = torch.randint(1000, (1, _PREFILL), device="cuda"), model.config._attn_implementation
+    model.set_attn_implementation("flex_attention" if usual == "eager" else usual)
+    taken = seconds(lambda: model(prompt, logits_to_keep=1))
+    model.set_attn_implementation(usual)
+    return 1e3 * taken
+
+
+def figures_of(model: Any) -> dict[str, float | None]:
+    figures: dict[str, float | None] = {
+        "graph tokens/s": tokens_a_second(model, cache_implementation="static"),
+        "eager tokens/s": tokens_a_second(model),
+        "prefill ms": prefill_milliseconds(model),
+    }
+    layers = [module for module in model.modules() if isinstance(module, nft.Linear | nft.Experts)]
+    for layer in layers:
+        layer.compute_dtype = torch.float8_e4m3fn
+    return figures | {"in e4m3": prefill_milliseconds(model) if layers else None}
+
+
 @torch.no_grad()
 def on_a_gpu(name: str, share: float) -> Iterator[dict[str, Any]]:
     layers, kind, settings = SHAPES[name]
-    with torch.device("cuda"):
-        config = kind(num_hidden_layers=round(layers * share), **settings)
-        plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    prompt = torch.randint(1000, (1, _PREFILL), device="cuda")
-    for format, compute_dtype in (
-        (None, None),
-        ("nvfp4", "bfloat16"),
-        ("mxfp4", "bfloat16"),
-        ("mxfp4", "e4m3"),
-    ):
-        model = copy.deepcopy(plain)
+    for format in (None, "mxfp4", "nvfp4"):
+        with torch.device("cuda"):
+            config = kind(num_hidden_layers=round(layers * share), **settings)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         if format:
-            nft.quantize_model(model, format, compute_dtype=compute_dtype)
-            nft.warm_up(model)
+            nft.quantize_model(model, format)
+        yield {"model": name, "format": format or "bfloat16", **figures_of(model)}
+        del model
         torch.compiler.reset()
-        yield {
-            "model": name,
-            "format": f"{format} x {compute_dtype}" if format else "bfloat16",
-            "prefill ms": 1e3 * seconds(lambda model=model: model(prompt, logits_to_keep=1)),
-            "eager tokens/s": tokens_a_second(model),
-            "graph tokens/s": tokens_a_second(model, cache_implementation="static"),
-        }
+        gc.collect()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", choices=SHAPES, nargs="+", help="these shapes, with random weights")
-    parser.add_argument("--share", type=float, default=0.25, help="of their layers")
+    parser.add_argument("--share", type=float, default=1.0, help="of their layers")
     parser.add_argument("--json", type=Path, default=Path("results/models.json"))
     options, cases = parser.parse_args(), []
     for case in (
