@@ -13,6 +13,8 @@ from benchmarks.report import print_ratios, print_row
 from benchmarks.routing import Layer
 
 _WIDTHS = (8, 4, 6, 6, 6)
+# A few tokens read few experts. Past this many times the usual copies, calls move to other experts.
+_COPIES = 2
 
 
 class Contest:
@@ -37,8 +39,10 @@ class Contest:
             for name, copies in binders.items():
                 _, _, bits, format = self.contenders[name]
                 case = cases[format]
-                used = copies[: copies_needed(layer, case.busy_experts, bits)]
-                calls = [bind(case.x, case.counts, case.out) for bind in used]
+                calls = [
+                    copies[turn % len(copies)](case.x, case.counts.roll(turn // len(copies)), case.out)
+                    for turn in range(copies_needed(layer, case.busy_experts, bits))
+                ]
                 case.check(name, calls[0])
                 times[name] = microseconds(calls)
             rivals = [time for name, time in times.items() if self.contenders[name].is_rival]
@@ -68,10 +72,11 @@ class Contest:
             q = weights[format] if layer.experts > 1 else weights[format][0]
             try:
                 if name not in self.skipped:
-                    yield (
-                        name,
-                        [prepare(q, row_counts) for _ in range(copies_needed(layer, layer.top_k, bits))],
+                    count = min(
+                        copies_needed(layer, layer.top_k, bits),
+                        _COPIES * copies_needed(layer, layer.experts, bits),
                     )
+                    yield name, [prepare(q, row_counts) for _ in range(count)]
             except ImportError as error:
                 self.skipped[name] = str(error)
                 print(f"skipping {name}: {error}")

@@ -36,8 +36,8 @@ def moe(
 ) -> Any:
     """Send each token through its experts, and add up their weighted outputs.
 
-    `x` and the activation are rounded to `compute_dtype`. Unless that is float32, a GPU holds the
-    activation and the second product in bfloat16, which costs a relative error of a few times 1e-3. All else
+    `x` and the activation are rounded to `compute_dtype`. Unless that is float32, a GPU may hold
+    the second product in bfloat16 too, which costs a relative error of a few times 1e-3. All else
     is float32, and the last sum is in the order of `expert_ids`. Every run gives the same bits.
 
     Args:

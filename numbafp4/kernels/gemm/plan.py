@@ -1,4 +1,4 @@
-"""Choosing a product's parts, and filling in their params. Both tensor-core kernels start from this."""
+"""Choosing a product's parts, and filling in their params. Every tensor-core kernel starts from this."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
