@@ -50,6 +50,7 @@ class Weights(NamedTuple):
     blocking: Blocking
     stored: Packed | DeviceArray
     bias: Any
+    is_transposed: bool = False  # the product is `x @ weights`, and has no bias
 
     def with_expert_axis(self) -> "Weights":
         """Return them with that axis in every part. The parts of one matrix come without it."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from numbafp4.arithmetic.swizzles import Layout
 from numbafp4.blocking import Blocking, axis_last
-from numbafp4.cpu import dequantize, elements, gemm, modular, moe, packing, quantize
+from numbafp4.cpu import dequantize, elements, gemm, modular, moe, packing, quantize, transposed
 from numbafp4.formats import ElementFormat
 from numbafp4.operands import Compute, Packed, Weights, stacked_products
 from numbafp4.rounding import Rounding
@@ -78,7 +78,8 @@ class CpuBackend:
     def multiply(
         self, x: Array | Packed, weights: Weights, groups: Array | None, compute: Compute, out: Array
     ) -> None:
-        gemm.multiply_grouped(x, weights, groups, out, compute)
+        multiply = transposed.multiply_transposed if weights.is_transposed else gemm.multiply_grouped
+        multiply(x, weights, groups, out, compute)
 
     def run_experts(
         self,

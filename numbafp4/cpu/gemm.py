@@ -113,8 +113,12 @@ def _in_fp8(x: np.ndarray, hadamard: bool) -> Packed:
     return packed
 
 
-def _decoded(x: Packed) -> np.ndarray:
-    """Return the values as they were quantised: rotated values stay rotated."""
+def tokens_of(x: np.ndarray | Packed, rotates: bool, compute: Compute) -> np.ndarray:
+    """Return the values, rounded to FP8 if that is asked for. Rotated values stay rotated."""
+    if isinstance(x, np.ndarray):
+        if not compute.is_fp8:
+            return x
+        x = _in_fp8(x, rotates)
     values = np.empty(x.blocking.shape, np.float32)
     dequantize(x[1:], dataclasses.replace(x.blocking, hadamard=False), values)
     return values
@@ -130,15 +134,13 @@ def multiply_grouped(
     """Multiply `[..., K]`, of any strides, into `[..., N]`. With no `offsets` there is one expert."""
     if not out.size:
         return
-    if compute.is_fp8 and isinstance(x, np.ndarray):
-        x = _in_fp8(x, weights.blocking.hadamard)
-    (blocking, packed, bias), is_float = weights, type(x) is not Packed
+    (blocking, packed, bias, _), is_float = weights, type(x) is not Packed and not compute.is_fp8
     assert isinstance(packed, Packed)
     if (multiplier := _multipliers.get(key := (blocking.key, is_float, compute))) is None:
         if len(_multipliers) > CAPACITY:
             _multipliers.clear()
         multiplier = _multipliers[key] = _Multiplier(blocking, is_float, compute)
-    values, (experts, n, k) = x if isinstance(x, np.ndarray) else _decoded(x), blocking.shape
+    values, (experts, n, k) = tokens_of(x, blocking.hadamard, compute), blocking.shape
     if out.ndim != 2:
         values, out = values.reshape(out.size // n, k), out.reshape(-1, n)
     if offsets is None and packed.data.ndim == 2 and (sharing := multiplier.sharing(len(out), n)):

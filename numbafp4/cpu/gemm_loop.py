@@ -89,7 +89,7 @@ def _add_panel(x: Any, start: int, depth: int, panel: Any, totals: Any, first: i
 
 
 @inline
-def _aligned_floats(count: int) -> Any:
+def aligned_floats(count: int) -> Any:
     """Loads that straddle cache lines would halve the speed."""
     memory = np.empty(count + 16, np.float32)
     skip = -np.int64(memory.ctypes.data) % 64 // 4
@@ -101,7 +101,7 @@ def _aligned_floats(count: int) -> Any:
 def _staged(x: Any, k: int, dtype: int, rotates: bool, rounds: bool) -> Any:
     """Return the rows as float32, padded with zeros to whole vectors."""
     rows, pitch = len(x), ceil_div(k, LANES) * LANES
-    staged, items = _aligned_floats(rows * pitch), x.reshape(-1)
+    staged, items = aligned_floats(rows * pitch), x.reshape(-1)
     floats, halves = items[: items.size // 4 * 4].view(np.float32), items.view(np.uint16)
     for row in range(rows):
         for column in range(0, k, LANES):
@@ -204,7 +204,7 @@ def _multiply(
     scales = scale_bytes if decoder.format.scale else scale_bytes.view(np.int32)
     # With few rows a weight is used too little to be worth keeping, so the panel shrinks to fit L1.
     height = PANEL_CHANNELS if len(x) > TILE_ROWS else _TILE_CHANNELS
-    memory = _aligned_floats((height + 1) * _PANEL_PITCH + channels)
+    memory = aligned_floats((height + 1) * _PANEL_PITCH + channels)
     panel, room, rests = memory, memory[height * _PANEL_PITCH :], memory[(height + 1) * _PANEL_PITCH :]
     totals = np.zeros((len(x), ceil_div(channels, _TILE_CHANNELS) * _TILE_CHANNELS), np.float32)
     rests[:] = 1
