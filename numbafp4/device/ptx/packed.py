@@ -41,6 +41,17 @@ def multiply_by_half(half: int) -> Callable[[Int, Int], Int]:
     return multiply_bf16x2
 
 
+@instruction(
+    "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }",
+    takes=(B32, B32),
+    gives=B32,
+    pure=True,
+)
+def multiply_each_half(a: Int, b: Int) -> Int:
+    with np.errstate(invalid="ignore"):
+        return word_of(halves(a, BFLOAT16) * halves(b, BFLOAT16), BFLOAT16)
+
+
 @instruction("add.rn.bf16x2 $0, $1, $2;", takes=(B32, B32), gives=B32, on=FROM_HOPPER, pure=True)
 def add_bf16x2(a: Int, b: Int) -> Int:
     return word_of(halves(a, BFLOAT16) + halves(b, BFLOAT16), BFLOAT16)

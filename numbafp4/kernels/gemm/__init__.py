@@ -17,5 +17,6 @@ threads, and tokens are the multiply's N. docs/architecture.md defines the words
     sm90_costs and guesses say which tile is fastest.
     sm90_producer fills Hopper's stages, and sm90_mainloop, sm90_w4a8 or sm90_blocks consumes them.
     layout, repack, fp32_scales and bases prepare weights, and read_back undoes that.
+    transposed reads them the other way round, for gradients.
     tokens and scaled_rows prepare `x`.
 """

@@ -13,7 +13,7 @@ import numpy as np
 from numbafp4.arithmetic.primitives import Int, i32, select
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.mma import BF16, Multiply
-from numbafp4.device.ptx.packed import multiply_by_half
+from numbafp4.device.ptx.packed import multiply_by_half, multiply_each_half
 from numbafp4.device.ptx.warp import from_partner_lane
 from numbafp4.device.ptx.words import permute_bytes, select_bits
 from numbafp4.device.specialise import device, inline, unrolled
@@ -39,6 +39,7 @@ class Decoder:
     types: Multiply  # the weights are `a`
 
     uses_bases: ClassVar[bool] = False
+    is_transposed: ClassVar[bool] = False
 
     @property
     def k_atoms(self) -> int:
@@ -186,21 +187,25 @@ class NibblesToBf16(ToBf16):
     @device
     def placed(self, fragment: Int, lane: Int) -> tuple:
         words = load_words("shared", 4)(fragment + i32(16 * lane))
-        unpacked = tuple(_placed_codes(words[i]) for i in unrolled(4))
+        unpacked = tuple(placed_codes(words[i]) for i in unrolled(4))
         pairs = tuple(
             unpacked[2 * half + step // 2][step % 2 * 2 + channel]
             for step in unrolled(4)
             for half in unrolled(2)
             for channel in unrolled(2)
         )
+        return tuple(self.as_element(pairs[i]) for i in unrolled(16))
+
+    @device
+    def as_element(self, pair: Int) -> Int:
         if self.codes.element.mantissa_bits < 3:
-            return pairs
+            return pair
         # One bit lower, an integer lies in the subnormals and the first binade, which share a step.
-        return tuple(i32(pairs[i] - ((pairs[i] & 0x01C0 * _BOTH) >> 1)) for i in unrolled(16))
+        return i32(pair - ((pair & 0x01C0 * _BOTH) >> 1))
 
 
 @inline
-def _placed_codes(word: Int) -> tuple:
+def placed_codes(word: Int) -> tuple:
     """Return both channels' registers for both steps.
 
     A code with its sign at bit 15 and its other bits at 8 to 6 is a bfloat16 worth its value times 2**-126.
@@ -241,6 +246,7 @@ class BytesToBf16(ToBf16):
 
 
 # A scaler's `word` holds both channels' stored scales for two blocks, and `half` says which block is meant.
+# `apply_each` scales each value of a pair by its own half of a word that holds only those two.
 
 
 @inline
@@ -264,12 +270,20 @@ class E4m3Scaler:
         moved = word >> 4 if channel else word << 4
         return _times(pair, i32(moved & 0x0FF0 * _BOTH | E4M3_TOP_BITS * _BOTH), half)
 
+    @device
+    def apply_each(self, pair: Int, word: Int) -> Int:
+        return multiply_each_half(pair, i32(word << 4 | E4M3_TOP_BITS * _BOTH))
+
 
 @dataclass(frozen=True)
 class E8m0Scaler:
     @device
     def apply(self, pair: Int, word: Int, half: int, channel: int) -> Int:
         return _times(pair, i32((word >> 1 if channel else word << 7) & _EXPONENTS), half)
+
+    @device
+    def apply_each(self, pair: Int, word: Int) -> Int:
+        return multiply_each_half(pair, i32(word << 7))
 
 
 @dataclass(frozen=True)
@@ -289,3 +303,7 @@ class LargeE8m0Scaler:
         pair = _times(pair, i32(select(is_large, 254, stored) << 7), 0)
         pair = _times(pair, i32(select(is_large, rest, 127) << 7), 0)
         return _times(pair, i32(select(is_large, 127 + excess, 127) << 7), 0) if excess else pair
+
+    @device
+    def apply_each(self, pair: Int, word: Int) -> Int:
+        return permute_bytes(self.apply(pair, word, 0, 0), self.apply(pair, word, 1, 0), 0x7610)

@@ -9,6 +9,7 @@ import numpy as np
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
+from numbafp4.device.ptx.mma import BF16
 from numbafp4.kernels import known_answers
 from numbafp4.kernels.gemm import gemv_launch, repack, simt, sm80_launch, sm90_launch, tokens
 from numbafp4.kernels.gemm.e5m2_decoder import W4A8
@@ -20,7 +21,9 @@ from numbafp4.kernels.gemm.product import Choices, Product, Tokens
 from numbafp4.kernels.gemm.simt import SimtTile
 from numbafp4.kernels.gemm.sm80_tiles import Sm80Tile
 from numbafp4.kernels.gemm.sm90_tiles import Sm90Tile
+from numbafp4.kernels.gemm.transposed import transposed_layout, transposed_scales
 from numbafp4.kernels.quant.convert import contiguous, copy
+from numbafp4.kernels.quant.generic import hadamard
 from numbafp4.operands import Compute, Packed, Weights
 from numbafp4.runtime import first_use
 from numbafp4.runtime.plan_cache import overridden
@@ -66,7 +69,9 @@ def family_for(gpu: GPU, compute_dtype: np.dtype) -> Any:
 
 
 def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Compute) -> Any:
-    is_usual = weights.blocking.columns and tokens.suits_tensor_cores(x, layout_of(weights.blocking))
+    blocking, is_transposed = weights.blocking, weights.is_transposed
+    layout = transposed_layout(blocking) if is_transposed else layout_of(blocking)
+    is_usual = blocking.shape[-1 - is_transposed] and layout and tokens.suits_tensor_cores(x, layout)
     return family_for(gpu, compute.dtype) if is_usual else simt
 
 
@@ -129,36 +134,52 @@ def multiply(
     if not out.nbytes:
         return
     blocking, bias, prepared = weights.blocking, weights.bias, _prepared(queue, weights)
-    layout, (_, n, k) = layout_of(blocking), blocking.shape
+    layout, fp32_scales, (_, n, k) = layout_of(blocking), None, blocking.shape
+    n, k = (k, n) if weights.is_transposed else (n, k)
     if compute.is_fp8 and k and not isinstance(x, Packed):
-        x = tokens.in_fp8(queue, x, blocking.hadamard)
+        x = tokens.in_fp8(queue, x, blocking.hadamard and not weights.is_transposed)
     family = family_of(queue.gpu, x, weights, compute)
-    if not isinstance(x, Packed):
-        values = tokens.rotated(queue, x) if blocking.hadamard else x
-        is_ready = family is not simt or values.dtype == BFLOAT16
-        operand = Tokens(values if is_ready else contiguous(queue, values, compute.held_as), order=order)
-    elif family is simt:
-        operand = Tokens(tokens.decoded(queue, x, FLOAT32))
-    else:
-        types = tokens.multiply_for(x.blocking, layout.codes, first_use.usable_architecture(queue.gpu))
-        if compute.is_fp8 and family is sm90_launch and tokens.suits_w4a8(x.blocking, layout.codes):
-            types = W4A8
-        if types.architectures == DESKTOP_BLACKWELL:
-            formats = (x.blocking.format, blocking.format)
-            known_answers.require_product(queue, types, *formats, multiply)
-        operand = tokens.unrounded(queue, x, types, layout.codes)
+    if weights.is_transposed and family is not simt and (swapped := transposed_layout(blocking)):
+        layout, fp32_scales = (
+            swapped,
+            transposed_scales(queue, prepared, layout, swapped) if layout.span else None,
+        )
+    operand = _tokens_for(queue, family, x, weights, compute)._replace(order=order)
     resident = [None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, bias)]
-    rows = out.size // out.shape[-1]
-    sums = out if family is simt or out.dtype in FLOAT_DTYPES else queue.temporary(out.shape, FLOAT32)
+    rows, rotates_sums = out.size // out.shape[-1], weights.is_transposed and blocking.hadamard
+    is_direct = (family is simt or out.dtype in FLOAT_DTYPES) and not rotates_sums
+    sums = out if is_direct else queue.temporary(out.shape, FLOAT32)
     if sums is not out:
-        copy(queue, out, sums)  # rows that no expert has must come back unchanged
+        copy(queue, out, sums)  # for the rows that no expert has
     product = Product(
         operand, prepared, layout, resident[0], resident[1], sums, rows, n, k, activation, compute, choices
-    )
+    )._replace(is_transposed=weights.is_transposed, fp32_scales=fp32_scales)
     is_gemv = choices or (gemv_launch.can_serve(product) and _prefers_gemv(family, rows, weights, compute))
     launch(queue, gemv_launch if is_gemv else family, product)
+    if rotates_sums:
+        hadamard.rotate(queue, sums, back=True)
     if sums is not out:
         copy(queue, sums, out)
+
+
+def _tokens_for(
+    queue: Queue, family: Any, x: DeviceArray | Packed, weights: Weights, compute: Compute
+) -> Tokens:
+    blocking, codes = weights.blocking, layout_of(weights.blocking).codes
+    if not isinstance(x, Packed):
+        values = tokens.rotated(queue, x) if blocking.hadamard and not weights.is_transposed else x
+        is_ready = family is not simt or values.dtype == BFLOAT16
+        return Tokens(values if is_ready else contiguous(queue, values, compute.held_as))
+    if family is simt:
+        return Tokens(tokens.decoded(queue, x, FLOAT32))
+    if weights.is_transposed:
+        return tokens.unrounded(queue, x, BF16, codes)
+    types = tokens.multiply_for(x.blocking, codes, first_use.usable_architecture(queue.gpu))
+    if compute.is_fp8 and family is sm90_launch and tokens.suits_w4a8(x.blocking, codes):
+        types = W4A8
+    if types.architectures == DESKTOP_BLACKWELL:
+        known_answers.require_product(queue, types, x.blocking.format, blocking.format, multiply)
+    return tokens.unrounded(queue, x, types, codes)
 
 
 def multiply_from_host(
@@ -176,11 +197,8 @@ def multiply_from_host(
         return
     x = x.reshape(-1, x.shape[-1])
     out, step = out.reinterpret((len(x), out.shape[-1])), max(ceil_div(len(x), run_count * 256), 4) * 256
-    weights = Weights(
-        weights.blocking,
-        _prepared(queue, weights),
-        None if weights.bias is None else queue.resident(weights.bias),
-    )
+    bias = None if weights.bias is None else queue.resident(weights.bias)
+    weights = weights._replace(stored=_prepared(queue, weights), bias=bias)
     runs = [(first, min(first + step, len(x))) for first in range(0, len(x), step)]
     table = (
         None if offsets is None else queue.resident(np.array([offsets.clip(*run) - run[0] for run in runs]))

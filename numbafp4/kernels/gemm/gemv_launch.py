@@ -23,6 +23,8 @@ _MOST_EXPERTS = 1 << 12
 
 def can_serve(product: Product) -> bool:
     """It copies whole chunks of a bfloat16 `x`, and would be slow to add up counts."""
+    if product.is_transposed:
+        return False
     x, has_counts = product.x, product.has_counts and not product.choices
     return x.types == BF16 and x.factors is None and x.order is None and product.k % 8 == 0 and not has_counts
 

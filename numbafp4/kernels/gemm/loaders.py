@@ -15,6 +15,7 @@ from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.kernels.gemm.decoders import Decoder
 from numbafp4.kernels.gemm.layout import HEADER_BYTES, K_TILE_BYTES, K_TILE_SCALE_BYTES, WARP_N
 from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Work, seat
+from numbafp4.kernels.grid import udiv
 from numbafp4.runtime.kernel import Address, TensorMap
 
 _ROWS_A_TURN = WARPGROUP * CHUNK // K_TILE_BYTES
@@ -74,6 +75,11 @@ class WeightRuns:
         return atom * source.atom_step + run % self.halves * source.half_step
 
     @device
+    def gap_before(self, source: Source, byte: Int) -> Int:
+        """Return how much of the buffer a run skips before this byte of it."""
+        return 0
+
+    @device
     def load_in_bulk(self, source: Source, place: tuple, target: Int, n_blocks: int, signal: tuple) -> None:
         """Copy a k_tile with TMA, given its address and the atoms left, and the barrier and cache policy."""
         for run in unrolled(self.runs):
@@ -85,6 +91,41 @@ class WeightRuns:
         for half in unrolled(self.halves):
             offset = atom * source.atom_step + half * source.half_step
             tma.prefetch_bytes(source.address + offset, source.run_bytes)
+
+
+@dataclass(frozen=True)
+class TransposedRuns(WeightRuns):
+    """A tile's n_blocks lie `half_step` apart in the buffer, and each one's k_tiles follow each other."""
+
+    @device
+    def source(self, params: Params, work: Work) -> Source:
+        problem, size = params.problem, self.n_block_bytes
+        atoms_before = (work.expert * problem.n_blocks + work.n_block) * problem.k_atoms + work.k_start
+        address = params.weights + HEADER_BYTES + atoms_before * size
+        return Source(address, i32(work.n_blocks * size), problem.k_atoms * size, size)
+
+    @device
+    def fragment(self, start: Int, n_block: Int, n_blocks: int, thread: Int) -> tuple[Int, Int, Int]:
+        return start + n_block * self.n_block_bytes, i32(thread & 31), i32(thread >> 5)
+
+    @device
+    def gap_before(self, source: Source, byte: Int) -> Int:
+        return udiv(byte, self.n_block_bytes) * (source.half_step - self.n_block_bytes)
+
+    @device
+    def load_in_bulk(self, source: Source, place: tuple, target: Int, n_blocks: int, signal: tuple) -> None:
+        own, done = place[0], i32(0)
+        while done < source.run_bytes:
+            tma.copy_bytes(target + done, own, self.n_block_bytes, *signal)
+            own, done = own + source.half_step, i32(done + self.n_block_bytes)
+
+    @device
+    def prefetch(self, source: Source, atom: Int) -> None:
+        tma.prefetch_bytes(source.address + atom * source.atom_step, self.n_block_bytes)
+
+
+def runs_for(decoder: Decoder, halves: int) -> WeightRuns:
+    return (TransposedRuns if decoder.is_transposed else WeightRuns)(decoder, halves)
 
 
 class Boxes(NamedTuple):
@@ -231,7 +272,10 @@ class AsyncLoader:
             for turn in unrolled(self.turns_a_run):
                 done = turn * WARPGROUP * CHUNK
                 place = target + run * self.n_blocks * self.weights.n_block_bytes + done
-                copy_if_less(place, own + done, size, done + thread * CHUNK, source.run_bytes)
+                byte = done + thread * CHUNK
+                copy_if_less(
+                    place, own + done + self.weights.gap_before(source, byte), size, byte, source.run_bytes
+                )
         if self.has_scales:
             target = i32(stage + self.m * K_TILE_BYTES + thread * K_TILE_SCALE_BYTES)
             copy_if_less(target, cursor.x_scales, K_TILE_SCALE_BYTES, thread, rows)

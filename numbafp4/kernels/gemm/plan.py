@@ -16,6 +16,7 @@ from numbafp4.kernels.gemm.loaders import Rows
 from numbafp4.kernels.gemm.problem import Fp32Scales, Params, Problem
 from numbafp4.kernels.gemm.product import Product
 from numbafp4.kernels.gemm.scaling import Promotion
+from numbafp4.kernels.gemm.transposed import TransposedBytes, TransposedNibbles
 from numbafp4.kernels.quant import convert
 from numbafp4.runtime.kernel import INT32
 from numbafp4.runtime.queue import Queue
@@ -57,7 +58,7 @@ def plan_for(queue: Queue, product: Product, own_epilogue: type | None = None) -
     x, layout, groups = product.x, product.layout, product.groups
     if groups and groups.dtype.itemsize < 4:
         groups = convert.contiguous(queue, groups, INT32)
-    decoder = decoder_for(layout.codes, x.types)
+    decoder = decoder_for(layout.codes, x.types, product.is_transposed)
     promotion = None if decoder.uses_bases else _promotion_for(product)
     epilogue, out = _epilogue_for(queue, product, layout.spans == 1 or decoder.uses_bases, own_epilogue)
     parts = Parts(
@@ -78,7 +79,7 @@ def plan_for(queue: Queue, product: Product, own_epilogue: type | None = None) -
         group_m=group_m_for(product.rows // layout.experts, layout.n_blocks * decoder.k_tile_bytes),
     )
     scales = Fp32Scales(
-        product.weights[layout.fp32_scales_start :,],
+        product.fp32_scales or product.weights[layout.fp32_scales_start :,],
         layout.expert_floats,
         channels * (layout.spans > 1),
         x.factors,
@@ -91,7 +92,9 @@ def plan_for(queue: Queue, product: Product, own_epilogue: type | None = None) -
     return Plan(parts, Params(rows, product.weights, problem, scales, out), product)
 
 
-def decoder_for(codes: Codes, types: Multiply) -> decoders.Decoder:
+def decoder_for(codes: Codes, types: Multiply, is_transposed: bool = False) -> decoders.Decoder:
+    if is_transposed:
+        return TransposedNibbles(codes) if codes.element.bits == 4 else TransposedBytes(codes)
     if codes.element.bits != 4:
         return decoders.BytesToBf16(codes) if types == BF16 else decoders.RawBytes(codes, types)
     kinds = {BF16: decoders.NibblesToBf16, W4A8: NibblesToE5m2}

@@ -46,6 +46,9 @@ class Product(NamedTuple):
     activation: str | None = None
     compute: Compute = Compute()
     choices: Choices | None = None
+    # If so, `n` and `k` are the product's own, and so is the `layout` of a kernel with tensor cores.
+    is_transposed: bool = False
+    fp32_scales: DeviceArray | None = None  # in place of those in `weights`
 
     @property
     def has_counts(self) -> bool:

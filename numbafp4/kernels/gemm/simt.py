@@ -108,6 +108,10 @@ class SimtGemm:
         """The rows and the channels that one thread sums."""
         return self.tile.rows // self.tile.row_threads, ATOM_N // self.tile.channel_threads
 
+    @property
+    def scales_sums(self) -> bool:
+        return self.codes.has_fp32_scales
+
     @device
     def place(self, index: Int) -> tuple[Int, Int]:
         """Return the row and the channel, within the tile, of one of this thread's sums."""
@@ -146,7 +150,7 @@ class SimtGemm:
         row, within = self.place(index)
         channel = work.n_block * ATOM_N + within
         if work.m_start + row < work.m_end and channel < params.n:
-            if self.codes.has_fp32_scales and params.span == WHOLE:
+            if self.scales_sums and params.span == WHOLE:
                 total = multiply(total, split_scale(_fp32_scale(params, work, 0, within))[1])
             if params.bias_pitch >= 0:
                 total = add(total, params.bias[work.expert * params.bias_pitch + channel])
@@ -171,6 +175,30 @@ class SimtGemm:
             self.store(params, work, i, acc[i])
 
 
+@dataclass(frozen=True)
+class TransposedSimtGemm(SimtGemm):
+    """Its `n` and `k` are the weights' K and N, and so are its `n_blocks` and `k_atoms`."""
+
+    @property
+    def scales_sums(self) -> bool:
+        return False
+
+    @device
+    def load_weights(self, params: Params, work: Work, k_atom: Int, w_tile: Items) -> None:
+        atoms = (work.expert * params.n_blocks + work.n_block) * params.k_atoms + k_atom
+        atom = HEADER_BYTES // 4 + atoms * (self.codes.atom_bytes // 4)
+        channels = min(ATOM_N, params.k - k_atom * ATOM_N)
+        for index in range(cuda.threadIdx.x, channels * ATOM_K, self.launch_config.threads):
+            channel, column = divmod(index, ATOM_K)
+            if column < params.n - work.n_block * ATOM_K:
+                weight = self.codes.read_weight(params.weights, atom, channel, column)
+                if self.codes.has_fp32_scales and params.span:
+                    line = work.expert * params.spans + (work.n_block * ATOM_K + column) // params.span
+                    own = params.first_fp32_scale + (line * params.k_atoms + k_atom) * ATOM_N + channel
+                    weight = multiply(weight, float_of(params.weights[own]))
+                w_tile[column * _PITCH + channel] = weight
+
+
 @cuda.jit
 def simt_gemm(spec: SimtGemm, params: Params) -> None:
     for _ in range(SHARED_REQUESTS):
@@ -193,7 +221,10 @@ def simt_gemm(spec: SimtGemm, params: Params) -> None:
 def multiply_grouped(queue: Queue, product: Product, forced: SimtTile | None) -> None:
     groups, bias, layout, rows = product.groups, product.bias, product.layout, product.rows
     x, tile = contiguous(queue, product.x.values), forced or choose_tile(rows, layout.experts, queue.gpu)
-    spec = SimtGemm(tile, layout.codes, x.dtype, INT64 if groups is None else groups.dtype, product.out.dtype)
+    kind = SimtGemm
+    if product.is_transposed:
+        kind, layout = TransposedSimtGemm, layout._replace(n_blocks=layout.k_atoms, k_atoms=layout.n_blocks)
+    spec = kind(tile, layout.codes, x.dtype, INT64 if groups is None else groups.dtype, product.out.dtype)
     arrays = (x, product.weights, groups, bias and contiguous(queue, bias, FLOAT32), product.out)
     params = Params(
         *arrays,
@@ -205,7 +236,7 @@ def multiply_grouped(queue: Queue, product: Product, forced: SimtTile | None) ->
         k=product.k,
         n_blocks=layout.n_blocks,
         k_atoms=layout.k_atoms,
-        first_fp32_scale=layout.fp32_scales_start // 4,
+        first_fp32_scale=product.layout.fp32_scales_start // 4,
         span=layout.span,
         spans=layout.spans,
     )

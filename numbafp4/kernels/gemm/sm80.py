@@ -22,7 +22,7 @@ from numbafp4.device.specialise import device, inline, registers, unrolled
 from numbafp4.kernels.gemm.decoders import NO_SCALE_WORDS
 from numbafp4.kernels.gemm.epilogues import FloatEpilogue, TileWriter
 from numbafp4.kernels.gemm.layout import K_TILE_BYTES, K_TILE_SCALE_BYTES
-from numbafp4.kernels.gemm.loaders import AsyncLoader, WeightRuns, swizzled
+from numbafp4.kernels.gemm.loaders import AsyncLoader, runs_for, swizzled
 from numbafp4.kernels.gemm.mma import Accumulators, MmaSync
 from numbafp4.kernels.gemm.plan import Parts
 from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Role, Work, k_share, own_channels
@@ -233,7 +233,7 @@ class Sm80Gemm:
         return None if decoder is None else self.mainloop_for(decoder)
 
     def mainloop_for(self, decoder: Any) -> Mainloop:
-        loader = AsyncLoader(self.tile.m, self.tile.n_blocks, WeightRuns(decoder, self.parts.epilogue.halves))
+        loader = AsyncLoader(self.tile.m, self.tile.n_blocks, runs_for(decoder, self.parts.epilogue.halves))
         return Mainloop(self.tile, loader, MmaSync(decoder.types), self.parts.promotion)
 
     @property

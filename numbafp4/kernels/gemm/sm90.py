@@ -20,7 +20,7 @@ from numbafp4.device.ptx.mma import BF16
 from numbafp4.device.ptx.warp import from_lane, sync_threads, sync_warp, thread_index
 from numbafp4.device.specialise import device, registers, unrolled
 from numbafp4.kernels.gemm.epilogues import TileWriter
-from numbafp4.kernels.gemm.loaders import WeightRuns
+from numbafp4.kernels.gemm.loaders import runs_for
 from numbafp4.kernels.gemm.mma import Accumulators, Wgmma
 from numbafp4.kernels.gemm.pipeline import Pipeline, Slot, first_slot
 from numbafp4.kernels.gemm.plan import Parts
@@ -229,7 +229,7 @@ class Sm90Gemm:
             return None
         mma = dataclasses.replace(self.mainloop.mma, widths=self.tile.widths[-1:])
         return dataclasses.replace(
-            self.mainloop, weights=WeightRuns(decoder, self.parts.epilogue.halves), mma=mma
+            self.mainloop, weights=runs_for(decoder, self.parts.epilogue.halves), mma=mma
         )
 
     @property

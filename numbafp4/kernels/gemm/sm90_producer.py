@@ -10,7 +10,7 @@ from numbafp4.device.ptx.memory import shared_base
 from numbafp4.device.ptx.warp import block_count, block_index, sync_warp
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.kernels.gemm.layout import ATOM_N, K_TILE_BYTES
-from numbafp4.kernels.gemm.loaders import GatheredTokens, Source, TmaTokens, WeightRuns
+from numbafp4.kernels.gemm.loaders import GatheredTokens, Source, TmaTokens, WeightRuns, runs_for
 from numbafp4.kernels.gemm.pipeline import Pipeline, Region, Slot, first_slot
 from numbafp4.kernels.gemm.plan import Parts
 from numbafp4.kernels.gemm.problem import WARPGROUP, Params, Problem, Work, k_cut, k_share
@@ -202,7 +202,7 @@ class Producer:
 
     @property
     def weights(self) -> WeightRuns:
-        return WeightRuns(self.parts.decoder, self.parts.epilogue.halves)
+        return runs_for(self.parts.decoder, self.parts.epilogue.halves)
 
     @property
     def channel_scales(self) -> ChannelScaleLoader | None:
