@@ -1,6 +1,8 @@
 """Checks that several public functions share."""
 
 import functools
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
@@ -99,3 +101,17 @@ def _as_numpy(dtype: Any) -> np.dtype | None:
     if isinstance(dtype, str) and dtype == "bfloat16":
         return BFLOAT16
     return None if dtype is None else np.dtype(dtype)
+
+
+_warned: set[str] = set()
+
+
+def warn_of_lost_gradient(function: str, *arrays: Any) -> None:
+    """Say once that the result is cut off from autograd. It is called by the public function itself."""
+    for array in arrays:
+        if getattr(array, "requires_grad", False) and function not in _warned:
+            torch = sys.modules["torch"]
+            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                _warned.add(function)
+                message = f"numbafp4.{function} gives no gradient: use numbafp4.torch.{function}, or detach its inputs"
+                warnings.warn(message, stacklevel=3)

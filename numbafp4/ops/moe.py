@@ -10,7 +10,7 @@ from numbafp4.backend import AnyBackend
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
 from numbafp4.operands import Weights
-from numbafp4.ops.checks import numbers
+from numbafp4.ops.checks import numbers, warn_of_lost_gradient
 from numbafp4.ops.placement import check_compute, check_placement, result_dtype
 from numbafp4.ops.weights import Projection
 from numbafp4.quantized import PreparedWeights, QuantizedArray
@@ -59,6 +59,7 @@ def moe(
     Returns:
         `[..., N]`, where `x` was and as the same kind of array.
     """
+    warn_of_lost_gradient("moe", x, expert_weights, gate_up_bias, down_bias)
     arrays = {
         "x": x,
         "gate_up": gate_up,
