@@ -1,6 +1,6 @@
 """Quantised layers and models for PyTorch, and operators that `torch.compile` and CUDA graphs can hold.
 
-They are for inference: asking for a gradient through one raises.
+Their weights are frozen, and everything else that they take has a gradient.
 """
 
 from numbafp4.torch.experts import Experts

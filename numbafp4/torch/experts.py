@@ -11,6 +11,7 @@ from numbafp4.arithmetic.activations import inputs_of
 from numbafp4.ops.moe import check_activation
 from numbafp4.torch.functional import grouped_gemm, moe
 from numbafp4.torch.modules import Layer, as_module, frozen
+from numbafp4.torch.routing import Routing, sum_in_order
 from numbafp4.torch.weights import Weights
 
 
@@ -74,22 +75,12 @@ class Experts(Layer):
             raise ValueError(
                 f"x and its routing have shapes {shapes}, but they must be [..., K] and [..., top_k]"
             )
-        ids, order = expert_ids.flatten().clamp(0, self.num_experts - 1).sort(stable=True)
-        offsets = torch.searchsorted(
-            ids, torch.arange(self.num_experts + 1, dtype=ids.dtype, device=ids.device)
-        )
-        rows = x.reshape(-1, x.shape[-1])[order // expert_ids.shape[-1]]
-        hidden = self._activated(grouped_gemm(rows, first, offsets=offsets, bias=biases[0], **options))
-        outputs = self._finished(
-            grouped_gemm(hidden, second, offsets=offsets, bias=biases[1], **options), ids
-        )
-        slots = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, expert_ids.shape)
-        is_used = (expert_ids >= 0) & (expert_ids < self.num_experts)
-        terms = torch.where(is_used[..., None], slots * expert_weights.float()[..., None], 0)
-        total = terms.new_zeros((*x.shape[:-1], outputs.shape[-1]))
-        for term in terms.unbind(-2):  # `sum` may choose its order by the batch's size
-            total = total + term
-        return total.to(outputs.dtype)
+        routing = Routing.of(expert_ids, self.num_experts)
+        options["offsets"] = routing.offsets
+        hidden = self._activated(grouped_gemm(routing.rows_of_tokens(x), first, bias=biases[0], **options))
+        outputs = self._finished(grouped_gemm(hidden, second, bias=biases[1], **options), routing.ids)
+        shares = routing.rows_of_slots(expert_weights).float()[:, None]
+        return sum_in_order(routing.slots_of(outputs * shares)).to(outputs.dtype)
 
     def _activated(self, hidden: Tensor) -> Tensor:
         return self.activation(hidden)  # type: ignore[operator]

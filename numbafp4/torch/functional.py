@@ -8,12 +8,13 @@ from torch import Tensor
 import numbafp4 as nf
 from numbafp4.ops.placement import check_compute
 from numbafp4.runtime import openmp
-from numbafp4.torch import operators
+from numbafp4.torch import gradients, operators
 from numbafp4.torch.layouts import Stored
 from numbafp4.torch.tracing import is_watched
 from numbafp4.torch.weights import Ready, Weights
 
 openmp.borrow(torch._C.__file__, torch.get_num_threads)
+gradients.register()
 
 
 def linear(
@@ -21,6 +22,7 @@ def linear(
     w: Weights,
     bias: Tensor | None = None,
     *,
+    transposed: bool = False,
     dtype: torch.dtype | None = None,
     compute_dtype: Any = torch.bfloat16,
     batch_invariant: bool = False,
@@ -30,11 +32,12 @@ def linear(
     dtype = dtype or autocast_dtype(x)
     if ready is None:
         arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
-        return operators.linear(x, stored.data, w._layout, bias, *arithmetic, *stored[1:])
+        return operators.linear(x, stored.data, w._layout, bias, *arithmetic, *stored[1:], transposed)
     return nf.linear(
         x,
         ready.weights,
         bias,
+        transposed=transposed,
         dtype=dtype,
         compute_dtype=compute_dtype,
         batch_invariant=batch_invariant,
@@ -49,6 +52,7 @@ def grouped_gemm(
     counts: Tensor | None = None,
     offsets: Tensor | None = None,
     bias: Tensor | None = None,
+    transposed: bool = False,
     dtype: torch.dtype | None = None,
     compute_dtype: Any = torch.bfloat16,
     batch_invariant: bool = False,
@@ -59,9 +63,14 @@ def grouped_gemm(
     if ready is None:
         arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
         return operators.grouped_gemm(
-            x, stored.data, w._layout, counts, offsets, bias, *arithmetic, *stored[1:]
+            x, stored.data, w._layout, counts, offsets, bias, *arithmetic, *stored[1:], transposed
         )
-    options = {"dtype": dtype, "compute_dtype": compute_dtype, "batch_invariant": batch_invariant}
+    options = {
+        "transposed": transposed,
+        "dtype": dtype,
+        "compute_dtype": compute_dtype,
+        "batch_invariant": batch_invariant,
+    }
     return nf.grouped_gemm(
         x, ready.weights, counts=counts, offsets=offsets, bias=bias, device=ready.pinned_to, **options
     )

@@ -24,14 +24,14 @@ def _check_device(weights: Tensor, x: Tensor) -> None:
         )
 
 
-def _empty(x: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    return x.new_empty((*x.shape[:-1], blocking_of(layout).rows), dtype=dtype)
+def _empty(x: Tensor, layout: str, dtype: torch.dtype, transposed: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], blocking_of(layout).shape[-1 if transposed else -2]), dtype=dtype)
 
 
-def _fake(x: Tensor, weights: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+def _fake(x: Tensor, weights: Tensor, layout: str, dtype: torch.dtype, transposed: bool = False) -> Tensor:
     """This also runs for weights on the meta device, which must not pass for real ones."""
     _check_device(weights, x)
-    return _empty(x, layout, dtype)
+    return _empty(x, layout, dtype, transposed)
 
 
 @torch.library.custom_op("numbafp4::decode_weights", mutates_args=())
@@ -53,9 +53,11 @@ def linear(
     batch_invariant: bool = False,
     scales: Tensor | None = None,
     global_scale: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
     weights = _weights(Stored(w, scales, global_scale), layout, x)
-    return nf.linear(x, weights, bias, **_options(x, layout, dtype, compute_dtype, batch_invariant))
+    options = _options(x, layout, dtype, compute_dtype, batch_invariant, transposed)
+    return nf.linear(x, weights, bias, transposed=transposed, **options)
 
 
 @torch.library.custom_op("numbafp4::grouped_gemm", mutates_args=())
@@ -71,10 +73,13 @@ def grouped_gemm(
     batch_invariant: bool = False,
     scales: Tensor | None = None,
     global_scale: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
     weights = _weights(Stored(w, scales, global_scale), layout, x)
-    options = _options(x, layout, dtype, compute_dtype, batch_invariant)
-    return nf.grouped_gemm(x, weights, counts=counts, offsets=offsets, bias=bias, **options)
+    options = _options(x, layout, dtype, compute_dtype, batch_invariant, transposed)
+    return nf.grouped_gemm(
+        x, weights, counts=counts, offsets=offsets, bias=bias, transposed=transposed, **options
+    )
 
 
 @torch.library.custom_op("numbafp4::moe", mutates_args=())
@@ -110,42 +115,28 @@ def moe(
 
 
 def _options(
-    x: Tensor, layout: str, dtype: torch.dtype, compute_dtype: torch.dtype, batch_invariant: bool
+    x: Tensor,
+    layout: str,
+    dtype: torch.dtype,
+    compute_dtype: torch.dtype,
+    batch_invariant: bool,
+    transposed: bool = False,
 ) -> dict[str, Any]:
     """A CPU tensor's product stays on the CPU, however large."""
     return {
         "dtype": dtype,
         "compute_dtype": compute_dtype,
         "batch_invariant": batch_invariant,
-        "out": _empty(x, layout, dtype),
+        "out": _empty(x, layout, dtype, transposed),
         "device": None if x.is_cuda else "cpu",
     }
 
 
-@torch.library.custom_op("numbafp4::no_gradient", mutates_args=())
-def _no_gradient(gradient: Tensor, like: Tensor) -> Tensor:
-    """This is an operator, so that compiling traces it and only a real backward pass raises."""
-    raise RuntimeError(
-        "numbafp4's operators have no gradient: call them under torch.no_grad(), or detach their inputs"
-    )
-
-
-def _remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(
-        *[value if isinstance(value, Tensor) and value.requires_grad else None for value in inputs]
-    )
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return tuple(None if value is None else _no_gradient(gradient, value) for value in ctx.saved_tensors)
-
-
-_no_gradient.register_fake(lambda gradient, like: torch.empty_like(like))
 decode_weights.register_fake(
     lambda w, _, __, layout, dtype: w.new_empty(blocking_of(layout).shape, dtype=dtype)
 )
-linear.register_fake(lambda x, w, layout, bias, dtype, *_: _fake(x, w, layout, dtype))
-grouped_gemm.register_fake(lambda x, w, layout, counts, offsets, bias, dtype, *_: _fake(x, w, layout, dtype))
+linear.register_fake(lambda x, w, layout, bias, dtype, *rest: _fake(x, w, layout, dtype, *rest[4:]))
+grouped_gemm.register_fake(
+    lambda x, w, layout, counts, offsets, bias, dtype, *rest: _fake(x, w, layout, dtype, *rest[4:])
+)
 moe.register_fake(lambda x, gate_up, gate_up_layout, down, layout, *rest: _fake(x, down, layout, rest[5]))
-for _operator in (linear, grouped_gemm, moe):
-    _operator.register_autograd(_backward, setup_context=_remember_inputs)

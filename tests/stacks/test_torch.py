@@ -85,18 +85,6 @@ def test_a_cuda_graph(rng, compiled):
     model.check(outputs, *held)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("output", range(3))
-def test_asking_for_a_gradient_raises(rng, compiled, output):
-    model, (x, *routing) = Model(rng), inputs(rng, 5)
-    outputs = (torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model)(
-        x.requires_grad_(), *routing
-    )
-    model.check(outputs, x, *routing)
-    with pytest.raises(RuntimeError, match="no gradient"):
-        outputs[output].sum().backward()
-
-
 def test_it_replaces_a_linear_layer(fast_device):
     layer, x = torch.nn.Linear(64, 10, device=fast_device), torch.randn(2, 3, 64).bfloat16()
     replaced = nft.Linear.from_linear(layer, "nvfp4", recipe="rceil").bfloat16()
