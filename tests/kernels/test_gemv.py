@@ -114,3 +114,11 @@ def test_a_few_tokens_take_two_launches(rng, rows, experts, options, launches):
     x, out = (array((rows, 32), BFLOAT16) for _ in range(2))
     moe.run_layer(queue, x, *routing, *weights, "swiglu", out, Compute(**options))
     assert len(queue.steps) == launches
+
+
+def test_more_experts_than_threads(machine, rng):
+    counts = np.zeros(300, int)
+    counts[[0, 4, 151, 299]] = 1, 2, 1, 1
+    q, x = random_weights(rng, (300, 2, 8)), small_integers(rng, (5, 8))
+    with dispatch.forced(SMALL):
+        assert_exact_product(nf.grouped_gemm(x, q, counts=counts, device="cuda"), x, q, counts)

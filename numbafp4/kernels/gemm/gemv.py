@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numba import int32
 
-from numbafp4.arithmetic.primitives import Int, i32, minimum
+from numbafp4.arithmetic.primitives import Int, i32, minimum, select
 from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.memory import load_words, shared_base, store_words
 from numbafp4.device.ptx.warp import block_index, from_lane, sync_threads, thread_index
@@ -134,18 +134,28 @@ class Gemv:
     def m_block_from(self, problem: Problem, row: Int, attempt: int) -> tuple[Int, Int]:
         """Return the expert and the rows of the m_block that starts at this row, or no rows if none does.
 
-        Where experts have few rows most start one, so every row gets blocks. A thread looks at an expert.
+        Where experts have few rows most start one, so every row gets blocks. Each thread looks at
+        a run of experts, and the one whose run has the row bisects it.
         """
         m, threads, answer = MOST_ROWS, 32 * self.tile.warps, shared_base() + self.answers + 4 * attempt
         if thread_index() == 0:
             store_words("shared", 1)(answer, (i32(0),))
         sync_threads(0, threads)
-        expert = thread_index()
-        while expert < problem.experts:
-            start, end = tuple(read_group(problem, expert + i, 0, problem.rows) for i in unrolled(2))
-            if start <= row < end and (row - start) % m == 0:
-                store_words("shared", 1)(answer, (i32(expert << 4 | minimum(end - row, m)),))
-            expert = i32(expert + threads)
+        run = ceil_udiv(problem.experts, threads)
+        first = minimum(thread_index() * run, problem.experts)
+        last = minimum(first + run, problem.experts)
+        start, end = read_group(problem, first, 0, problem.rows), read_group(problem, last, 0, problem.rows)
+        if start <= row < end:
+            while last - first > 1:
+                middle = i32((first + last) >> 1)
+                offset = read_group(problem, middle, 0, problem.rows)
+                first, start = (
+                    i32(select(offset <= row, middle, first)),
+                    i32(select(offset <= row, offset, start)),
+                )
+                last, end = i32(select(offset <= row, last, middle)), i32(select(offset <= row, end, offset))
+            if (row - start) % m == 0:
+                store_words("shared", 1)(answer, (i32(first << 4 | minimum(end - row, m)),))
         sync_threads(0, threads)
         word = load_words("shared", 1)(answer)[0]
         return i32(word >> 4), i32(word & 15)
