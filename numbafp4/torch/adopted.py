@@ -1,13 +1,15 @@
 """Taking over the experts modules of transformers, whose settings and other parameters stay as they are."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from numbafp4.arithmetic.activations import ACTIVATIONS, inputs_of
 from numbafp4.cpu.moe import activated
+from numbafp4.torch.decoded import decode
 from numbafp4.torch.experts import Experts
-from numbafp4.torch.functional import grouped_gemm
 from numbafp4.torch.weights import Weights
 
 _LLAMA_4 = "Llama4TextExperts"
@@ -48,6 +50,22 @@ class AdoptedExperts(Experts):
             self.add_module(name, weights)
         self.num_experts, self.activation = self.down_proj.shape[0], self._fused_activation()  # type: ignore[assignment]
 
+    def in_floats(self) -> torch.nn.Module:
+        """Return a module of the model's own class, with these weights decoded."""
+        plain = object.__new__(self._kind)
+        vars(plain).update(
+            {
+                name: copy.copy(value) if isinstance(value, dict) else value
+                for name, value in vars(self).items()
+            }
+        )
+        for name in (self._first, "down_proj"):
+            values = decode(plain._modules.pop(name))
+            plain._parameters[name] = torch.nn.Parameter(
+                values.mT.contiguous() if self._was_transposed else values, False
+            )
+        return plain
+
     def _activated(self, hidden: Tensor) -> Tensor:
         return self._kind._apply_gate(self, hidden) if self.has_gate else self.act_fn(hidden)
 
@@ -83,9 +101,9 @@ class Llama4Experts(AdoptedExperts):
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         offsets = torch.arange(self.num_experts + 1, device=x.device) * (len(x) // self.num_experts)
-        options = self._arithmetic()
-        gate, up = grouped_gemm(x, self.gate_up_proj, offsets=offsets, **options).chunk(2, dim=-1)
-        return grouped_gemm(up * self.act_fn(gate), self.down_proj, offsets=offsets, **options)
+        ids = torch.arange(len(x), device=x.device) // max(len(x) // self.num_experts, 1)
+        gate, up = self._product("gate_up_proj", x, offsets, ids).chunk(2, dim=-1)
+        return self._product("down_proj", up * self.act_fn(gate), offsets, ids)
 
 
 def adopt(original: torch.nn.Module, stacks: dict[str, Weights]) -> AdoptedExperts:

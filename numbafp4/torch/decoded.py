@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from numbafp4.torch import operators
 from numbafp4.torch.weights import Weights
 
+FROZEN = "a quantised weight cannot be changed: make a new layer, or load a state dict"
 _DESCRIPTIONS = {
     *[
         "shape",
@@ -69,7 +70,7 @@ class DecodedWeight(Tensor):
         is_in_place = name in _CHANGES or (name.endswith("_") and not name.endswith("__"))
         target = (args[0] if args else kwargs.get("tensor")) if is_in_place else kwargs.get("out")
         if isinstance(target, cls):
-            raise RuntimeError("a quantised weight cannot be changed: make a new layer, or load a state dict")
+            raise RuntimeError(FROZEN)
         if function is torch.nn.functional.linear and len(args) > 1 and isinstance(args[1], cls):
             return args[1]._layer._multiply(args[0], args[2] if len(args) > 2 else kwargs.get("bias"))
         return cls.__torch_dispatch__(function, types, args, kwargs)

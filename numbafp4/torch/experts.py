@@ -30,6 +30,8 @@ class Experts(Layer):
     """
 
     _first = "gate_up_proj"
+    # LoRA's, during a call: a stack's name, and factors of `[E, K, rank]` and `[E, rank, N]`.
+    _updates: tuple[tuple[str, Tensor, Tensor], ...] = ()
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class Experts(Layer):
         first, second = self._modules[self._first], self._modules["down_proj"]
         biases = self._parameters.get(f"{self._first}_bias"), self._parameters.get("down_proj_bias")
         options = self._arithmetic()
-        if isinstance(self.activation, str):
+        if isinstance(self.activation, str) and not self._updates:
             # A GPU skips such ids by itself.
             ids = expert_ids if x.is_cuda else expert_ids.masked_fill(expert_ids >= self.num_experts, -1)
             options |= {"activation": self.activation, "gate_up_bias": biases[0], "down_bias": biases[1]}
@@ -76,11 +78,24 @@ class Experts(Layer):
                 f"x and its routing have shapes {shapes}, but they must be [..., K] and [..., top_k]"
             )
         routing = Routing.of(expert_ids, self.num_experts)
-        options["offsets"] = routing.offsets
-        hidden = self._activated(grouped_gemm(routing.rows_of_tokens(x), first, bias=biases[0], **options))
-        outputs = self._finished(grouped_gemm(hidden, second, bias=biases[1], **options), routing.ids)
+        hidden = self._activated(
+            self._product(self._first, routing.rows_of_tokens(x), routing.offsets, routing.ids)
+        )
+        outputs = self._finished(
+            self._product("down_proj", hidden, routing.offsets, routing.ids), routing.ids
+        )
         shares = routing.rows_of_slots(expert_weights).float()[:, None]
         return sum_in_order(routing.slots_of(outputs * shares)).to(outputs.dtype)
+
+    def _product(self, name: str, rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
+        """An update multiplies a row by every expert's narrow factor, and keeps its own expert's result."""
+        weights, bias = self._modules[name], self._parameters.get(f"{name}_bias")
+        y = grouped_gemm(rows, weights, offsets=offsets, bias=bias, **self._arithmetic())
+        for _, down, up in (update for update in self._updates if update[0] == name):
+            is_own = (ids[:, None] == torch.arange(self.num_experts, device=ids.device))[..., None]
+            narrow = torch.where(is_own, torch.einsum("tk,ekr->ter", rows.to(down.dtype), down), 0)
+            y = y + (narrow.flatten(1) @ up.flatten(0, 1)).to(y.dtype)
+        return y
 
     def _activated(self, hidden: Tensor) -> Tensor:
         return self.activation(hidden)  # type: ignore[operator]

@@ -1,5 +1,7 @@
 """Layers with quantised weights."""
 
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 
 import numbafp4 as nf
 from numbafp4.ops.placement import check_compute
-from numbafp4.torch.decoded import DecodedWeight, decode
+from numbafp4.torch.decoded import FROZEN, DecodedWeight, decode
 from numbafp4.torch.functional import linear
 from numbafp4.torch.weights import Weights
 
@@ -19,6 +21,14 @@ class Layer(torch.nn.Module):
     batch_invariant = False
     _was_transposed = False  # in the layer that it replaced
     _is_hf_initialized = True  # so transformers does not try to fill it
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        """PEFT calls this before it adapts a model, whichever library was imported first."""
+        if "peft.tuners.lora" in sys.modules and not torch.compiler.is_compiling():
+            from numbafp4.torch import lora
+
+            lora.install()
+        return super().named_modules(*arguments, **options)
 
     def _arithmetic(self) -> dict[str, Any]:
         return {"compute_dtype": self.compute_dtype, "batch_invariant": self.batch_invariant}
@@ -88,6 +98,11 @@ class Linear(Layer, torch.nn.Linear):
     def weight(self) -> Tensor:
         """The decoded weights, which cannot be changed."""
         return decode(self.weights) if torch.compiler.is_compiling() else DecodedWeight(self)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        if not (isinstance(value, DecodedWeight) and value._layer is self):
+            raise RuntimeError(FROZEN)
 
     def forward(self, x: Tensor) -> Tensor:
         # Looking a child up as an attribute would cost a tenth of the whole call.

@@ -74,7 +74,7 @@ def check_version(settings: dict[str, Any]) -> None:
 class Quantizer(HfQuantizer):
     """Layers that arrive quantised are replaced before loading, and the others as their weights arrive."""
 
-    is_trainable, is_compileable = False, True
+    is_trainable, is_compileable = True, True
     _survey: Survey | None = None
 
     def is_serializable(self, *_: Any) -> bool:
