@@ -56,6 +56,7 @@ def trials(gpu: int | None) -> Iterator[tuple[str, Callable[[], Trial]]]:
     yield "linear, one row", functools.partial(_long_linear, gpu, 1, {})
     yield "linear, 16 rows", functools.partial(_long_linear, gpu, min(ROWS, 16), {})
     yield "grouped_gemm, a few rows", functools.partial(_grouped_gemm, gpu, [0, 2, 0, 0, 1, 0])
+    yield "linear, transposed", functools.partial(_transposed_linear, gpu)
     yield "linear, batch_invariant", functools.partial(_invariant_linear, gpu)
     yield "linear, in e4m3", functools.partial(_long_linear, gpu, ROWS, {"compute_dtype": "e4m3"})
     for activation in ACTIVATIONS:
@@ -158,7 +159,7 @@ def _long_linear(gpu: int | None, rows: int, options: dict[str, Any]) -> Trial:
     q = _quantized(w, "mxfp4")
     expected = reference.linear(x, reference.dequantize(q), **options)
     run = functools.partial(nf.linear, _on(gpu, x), nf.prepare(_on(gpu, q)), **options)
-    return Trial(run, lambda y: bool((np.abs(_host(y) - expected) <= 2**-7 * expected.std()).all()))
+    return Trial(run, _is_near(expected))
 
 
 def _invariant_linear(gpu: int | None) -> Trial:
@@ -171,11 +172,24 @@ def _invariant_linear(gpu: int | None) -> Trial:
     )
 
 
+def _transposed_linear(gpu: int | None) -> Trial:
+    x, q = _normal(ROWS, CHANNELS), _quantized(_normal(CHANNELS, DEPTH), "nvfp4")
+    expected = reference.linear(x, reference.dequantize(q).T)
+    return Trial(
+        functools.partial(nf.linear, _on(gpu, x), nf.prepare(_on(gpu, q)), transposed=True),
+        _is_near(expected),
+    )
+
+
+def _is_near(expected: np.ndarray) -> Callable[[Any], bool]:
+    return lambda y: bool((np.abs(_host(y) - expected) <= 2**-7 * expected.std()).all())
+
+
 def _grouped_gemm(gpu: int | None, counts: list[int]) -> Trial:
     x, q = _normal(sum(counts), DEPTH), _quantized(_normal(len(counts), CHANNELS, DEPTH), "nvfp4")
     expected, offsets = reference.grouped_gemm(x, reference.dequantize(q), counts), np.cumsum([0, *counts])
     run = functools.partial(nf.grouped_gemm, _on(gpu, x), nf.prepare(_on(gpu, q)), offsets=_on(gpu, offsets))
-    return Trial(run, lambda y: bool((np.abs(_host(y) - expected) <= 2**-7 * expected.std()).all()))
+    return Trial(run, _is_near(expected))
 
 
 def _moe(gpu: int | None, activation: str, rows: int, compute_dtype: Any = BFLOAT16) -> Trial:

@@ -113,5 +113,5 @@ def warn_of_lost_gradient(function: str, *arrays: Any) -> None:
             torch = sys.modules["torch"]
             if torch.is_grad_enabled() and not torch.compiler.is_compiling():
                 _warned.add(function)
-                message = f"numbafp4.{function} gives no gradient: use numbafp4.torch.{function}, or detach its inputs"
-                warnings.warn(message, stacklevel=3)
+                advice = f"use numbafp4.torch.{function}, or detach its inputs"
+                warnings.warn(f"numbafp4.{function} gives no gradient: {advice}", stacklevel=3)

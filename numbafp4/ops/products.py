@@ -43,8 +43,8 @@ def linear(
             `w` in `hadamard`.
         w: Weights in any block format, `[N, K]`: a QuantizedArray, or PreparedWeights.
         bias: `[N]`, added in float32.
-        transposed: Whether to return `x @ w`, for an `x` of `[..., N]`, as a gradient needs. It reads the same
-            prepared weights, and takes no bias.
+        transposed: Whether to return `x @ w`, for an `x` of `[..., N]`, as a gradient needs. It reads the
+            same prepared weights, and takes no bias.
         dtype: The result's. None is that of `x`, or float32 for integers, float64 and a QuantizedArray.
         compute_dtype: What `x` is rounded to: bfloat16; float32, which gives up the tensor cores; or
             `"e4m3"`, as by `quantize(x, "fp8", block="row")`, at a relative error of about 3e-2. That runs

@@ -16,6 +16,7 @@ from numbafp4.kernels.gemm.layout import layout_of
 from numbafp4.kernels.gemm.plan import Parts, decoder_for
 from numbafp4.kernels.gemm.scaling import Promotion
 from numbafp4.kernels.gemm.sm90_blocks import BlockScaledGemm
+from numbafp4.kernels.gemm.transposed import TransposedBytes, TransposedNibbles
 from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.modular.engines import DIGITS
 from numbafp4.runtime import toolchain
@@ -54,6 +55,8 @@ PARTS = [
     (parts_of("nvfp4_e0m3"), (4, 32)),
     (parts_of("mxfp6_e3m2"), (1, 64)),
     (parts_of("mxfp8"), (2, 16)),
+    (replace(parts_of("mxfp4"), decoder=TransposedNibbles(parts_of("mxfp4").decoder.codes)), (3, 192)),
+    (replace(parts_of("mxfp8"), decoder=TransposedBytes(parts_of("mxfp8").decoder.codes)), (2, 256)),
     (Parts(decoder_for(DIGITS, Multiply("s8", "s8")), IntegerEpilogue(reduces=True)), (3, 192)),
     (Parts(decoder_for(DIGITS, Multiply("u8", "u8")), IntegerEpilogue(reduces=False)), (3, 16)),
 ]

@@ -92,7 +92,7 @@ class TransposedBytes(Transposing, BytesToBf16):
 
 
 def transposed_layout(blocking: Blocking) -> Layout | None:
-    """Describe the weights as a transposed product sees them, if tensor cores can follow their fp32 scales."""
+    """Describe the weights as a transposed product sees them, if tensor cores can follow their scales."""
     stored = layout_of(blocking)
     swapped = stored._replace(n_blocks=stored.k_atoms, k_atoms=stored.n_blocks)
     if not stored.span:
