@@ -30,7 +30,7 @@ SHAPES: dict[str, tuple[int, Callable[..., Any], dict[str, Any]]] = {
     "qwen3-30b-a3b": (48, transformers.Qwen3MoeConfig, _QWEN3 | {"num_key_value_heads": 4}),
     "gpt-oss-20b": (24, transformers.GptOssConfig, {"num_local_experts": 32}),
 }
-_NEW_TOKENS, _PREFILL, _TURNS = 64, 4096, 15
+_NEW_TOKENS, _EAGER_TOKENS, _PREFILL, _TURNS = 64, 16, 4096, 15
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -45,13 +45,13 @@ def seconds(work: Callable[[], object]) -> float:
     return min(times[2:])
 
 
-def generate(model: Any, **options: Any) -> None:
+def generate(model: Any, tokens: int = _NEW_TOKENS, **options: Any) -> None:
     prompt = torch.arange(100, 120, device=model.device)[None]
-    model.generate(prompt, do_sample=False, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS, **options)
+    model.generate(prompt, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens, **options)
 
 
-def tokens_a_second(model: Any, **options: Any) -> float:
-    return _NEW_TOKENS / seconds(lambda: generate(model, **options))
+def tokens_a_second(model: Any, tokens: int, **options: Any) -> float:
+    return tokens / seconds(lambda: generate(model, tokens, **options))
 
 
 def speeds_in_turns(models: list[Any]) -> list[float]:
@@ -94,7 +94,7 @@ _WARM = (
 
 def prefill_milliseconds(model: Any) -> float:
     """GPT-OSS's default attention holds every score, and would take nine tenths of the time."""
-    prompt, usual = torch.randint(1000, (1, _PREFILL), device="cuda"), model.config._attn_implementation
+    prompt, usual = torch.randint(1000, (1, _PREFILL), device=model.device), model.config._attn_implementation
     model.set_attn_implementation("flex_attention" if usual == "eager" else usual)
     taken = seconds(lambda: model(prompt, logits_to_keep=1))
     model.set_attn_implementation(usual)
@@ -103,8 +103,8 @@ def prefill_milliseconds(model: Any) -> float:
 
 def figures_of(model: Any) -> dict[str, float | None]:
     figures: dict[str, float | None] = {
-        "graph tokens/s": tokens_a_second(model, cache_implementation="static"),
-        "eager tokens/s": tokens_a_second(model),
+        "graph tokens/s": tokens_a_second(model, _NEW_TOKENS, cache_implementation="static"),
+        "eager tokens/s": tokens_a_second(model, _EAGER_TOKENS),
         "prefill ms": prefill_milliseconds(model),
     }
     layers = [module for module in model.modules() if isinstance(module, nft.Linear | nft.Experts)]
