@@ -3,7 +3,7 @@
 from numbafp4.checkpoints.checkpoint import open_checkpoint
 from numbafp4.checkpoints.own import save_checkpoint
 from numbafp4.formats import BlockFormat, ElementFormat, get_format
-from numbafp4.ops.blocks import dequantize, quantize, stack
+from numbafp4.ops.blocks import dequantize, fake_quantize, quantize, stack
 from numbafp4.ops.comparison import compare
 from numbafp4.ops.digits import DigitScheme
 from numbafp4.ops.elements import decode, encode, pack, unpack
@@ -27,6 +27,7 @@ __all__ = [
     "decode",
     "dequantize",
     "encode",
+    "fake_quantize",
     "get_format",
     "grouped_gemm",
     "linear",

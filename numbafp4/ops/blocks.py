@@ -113,6 +113,13 @@ def _plan_dequantize(q: Any, dtype: Any) -> Plan:
     return Plan([(q.shape, float_dtype(dtype))], lambda backend, q, out: backend.dequantize(q, axis, out))
 
 
+def fake_quantize(x: Any, format: Any, *, out: Any = None, **options: Any) -> Any:
+    """Return `dequantize(quantize(x, format, **options))` in `x`'s dtype, or in float32 for integers."""
+    dtype, placement = numbers(x, "x").view.dtype, {name: options.get(name) for name in ("device", "stream")}
+    dtype = np.dtype(np.float32) if dtype.kind in "iub" else dtype.newbyteorder("=")
+    return dequantize(quantize(x, format, **options), dtype=dtype, out=out, **placement)
+
+
 def stack(qs: Iterable[QuantizedArray], *, device: Any = None, stream: Any = None) -> QuantizedArray:
     """Join matrices into `[E, ...]`, without requantising. Each keeps its own global scale.
 

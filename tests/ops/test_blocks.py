@@ -287,3 +287,13 @@ def test_stacking_keeps_the_block_axis(device, rng):
     x = rng.standard_normal((2, 20, 3), np.float32)
     stacked = nf.stack([nf.quantize(matrix, "fp8", axis=0, block=8) for matrix in x], device=device)
     assert_same_quantized(stacked, reference.quantize(x, "fp8", axis=1, block=8))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result"), [(BFLOAT16, BFLOAT16), (">f4", np.float32), (np.int8, np.float32)]
+)
+def test_fake_quantize_keeps_the_dtype(device, dtype, result):
+    x = (np.random.default_rng(0).standard_normal((32, 5)) * 20).astype(dtype)
+    options = {"axis": 0, "hadamard": True, "rounding": "stochastic", "seed": 3}
+    expected = reference.dequantize(reference.quantize(x, "nvfp4", **options)).astype(result)
+    assert_same(nf.fake_quantize(x, "nvfp4", device=device, **options), expected)
