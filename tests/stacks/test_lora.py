@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from tests.stacks.test_models import EXACT, assert_alike, model_of, nfh, nft, rounded_by_hand
+from tests.stacks.rounded_models import EXACT, assert_alike, model_of, nfh, nft, rounded_by_hand
 from tests.stacks.tiny_models import torch
 
 peft = pytest.importorskip("peft")

@@ -8,7 +8,7 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from tests.stacks.test_models import EXACT, assert_alike, assert_same, model_of, nfh, nft
+from tests.stacks.rounded_models import EXACT, assert_alike, assert_same, model_of, nfh, nft
 from tests.stacks.tiny_models import REAL_MODEL, output_of, safetensors, torch, transformers
 from tests.support import DATA, numbafp4
 

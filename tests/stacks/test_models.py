@@ -7,47 +7,17 @@ import numpy as np
 import pytest
 
 import numbafp4 as nf
-from tests.stacks.test_transformers import COVERING, LOADABLE, MXFP4_ONLY, SETTINGS, UNLOADABLE, Trial
-from tests.stacks.tiny_models import decode_by_hand, output_of, tiny_model, torch
-from tests.support import rounded
-
-nft, nfh = pytest.importorskip("numbafp4.torch"), pytest.importorskip("numbafp4.transformers")
+from tests.stacks.rounded_models import EXACT, assert_alike, assert_same, model_of, nfh, nft, rounded_by_hand
+from tests.stacks.test_transformers import COVERING, LOADABLE, MXFP4_ONLY, UNLOADABLE, Trial
+from tests.stacks.tiny_models import decode_by_hand, torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:vLLM and SGLang")
 
-# So that only the order of sums differs from the stock model's.
-EXACT = {"compute_dtype": torch.float32}
 USUAL = {*COVERING, "GPT2LMHeadModel", "NemotronHForCausalLM", "Gemma4ForCausalLM"}
 MODELS = [
     pytest.param(name, marks=() if name in USUAL else pytest.mark.exhaustive)
     for name in (*LOADABLE, *UNLOADABLE, "GPT2LMHeadModel")
 ]
-
-
-def model_of(name, dtype=torch.float32, **changes):
-    return tiny_model(name, dtype, **SETTINGS.get(name, {}) | changes)
-
-
-def assert_alike(model, expected):
-    actual, expected = output_of(model), output_of(expected)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-4 * expected.abs().max().item())
-
-
-def assert_same(model, expected):
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    assert_alike(model, expected)
-
-
-@torch.no_grad()
-def rounded_by_hand(model, modules, format):
-    model = copy.deepcopy(model)
-    for module in map(model.get_submodule, modules):
-        flips = getattr(module, "is_transposed", type(module).__name__ in ("Conv1D", "Llama4TextExperts"))
-        for name, weight in module.named_parameters(recurse=False):
-            if "bias" not in name:
-                weight = weight.mT if flips else weight
-                weight.copy_(torch.from_numpy(rounded(weight.numpy(), format)))
-    return model
 
 
 @pytest.mark.parametrize(
