@@ -9,7 +9,7 @@ from numbafp4.arithmetic.floats import saturated
 from numbafp4.arithmetic.primitives import Float, add, multiply, subtract
 from numbafp4.device.specialise import device, inline, unrolled
 
-_SIGNS = tuple(np.float32(-1 if 0xD7E8 >> i & 1 else 1) for i in range(16))
+SIGNS = tuple(np.float32(-1 if 0xD7E8 >> i & 1 else 1) for i in range(16))
 _QUARTER = np.float32(0.25)
 
 
@@ -30,14 +30,14 @@ def _mixed(values: tuple, saturate: bool) -> tuple:
 
 @inline
 def rotate(values: tuple) -> tuple:
-    return _mixed(tuple(multiply(values[i], _SIGNS[i] * _QUARTER) for i in unrolled(16)), False)
+    return _mixed(tuple(multiply(values[i], SIGNS[i] * _QUARTER) for i in unrolled(16)), False)
 
 
 @inline
 def rotate_back(values: tuple, saturate: bool) -> tuple:
     """Undo `rotate`. With `saturate`, finite values stay finite."""
     mixed = _mixed(tuple(multiply(values[i], _QUARTER) for i in unrolled(16)), saturate)
-    return tuple(multiply(mixed[i], _SIGNS[i]) for i in unrolled(16))
+    return tuple(multiply(mixed[i], SIGNS[i]) for i in unrolled(16))
 
 
 @dataclass(frozen=True)

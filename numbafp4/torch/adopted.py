@@ -12,12 +12,12 @@ from numbafp4.torch.decoded import decode
 from numbafp4.torch.experts import Experts
 from numbafp4.torch.weights import Weights
 
-_LLAMA_4 = "Llama4TextExperts"
+LLAMA_4 = "Llama4TextExperts"
 
 
 def stacks_of(module: torch.nn.Module) -> dict[str, bool]:
     """If it is an experts module, name its two stacks, and say of each whether it is `[E, K, N]`."""
-    if type(module).__name__ == _LLAMA_4:
+    if type(module).__name__ == LLAMA_4:
         names, is_transposed = ("gate_up_proj", "down_proj"), True
     elif hasattr(module, "_apply_gate") and hasattr(module, "has_gate"):
         names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -107,4 +107,4 @@ class Llama4Experts(AdoptedExperts):
 
 
 def adopt(original: torch.nn.Module, stacks: dict[str, Weights]) -> AdoptedExperts:
-    return (Llama4Experts if type(original).__name__ == _LLAMA_4 else AdoptedExperts)(original, stacks)
+    return (Llama4Experts if type(original).__name__ == LLAMA_4 else AdoptedExperts)(original, stacks)

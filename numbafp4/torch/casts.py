@@ -13,10 +13,10 @@ from numbafp4.formats import BLOCK_FORMATS, block_format
 from numbafp4.ops.checks import float_dtype
 
 # Unseeded rounding differs in every call, so two calls must not be merged.
-_TAGS = (torch.Tag.nondeterministic_seeded,)
+RANDOM = (torch.Tag.nondeterministic_seeded,)
 
 
-@torch.library.custom_op("numbafp4::quantize", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("numbafp4::quantize", mutates_args=(), tags=RANDOM)
 def _quantize(
     x: Tensor, bits: Tensor | None, amax: Tensor | None, seed: int | None, offset: int, options: str
 ) -> list[Tensor]:
@@ -41,7 +41,7 @@ def _dequantize(parts: list[Tensor], shape: list[int], options: str, dtype: torc
     return nf.dequantize(nf.QuantizedArray(record.pop("format"), *parts, shape=shape, **record), dtype=dtype)
 
 
-@torch.library.custom_op("numbafp4::encode", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("numbafp4::encode", mutates_args=(), tags=RANDOM)
 def _encode(x: Tensor, bits: Tensor | None, seed: int | None, offset: int, options: str) -> Tensor:
     return nf.encode(x, random_bits=bits, seed=_unsigned(seed), offset=offset, **json.loads(options))
 

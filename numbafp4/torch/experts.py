@@ -11,7 +11,7 @@ from numbafp4.arithmetic.activations import inputs_of
 from numbafp4.ops.moe import check_activation
 from numbafp4.torch.functional import grouped_gemm, moe
 from numbafp4.torch.modules import Layer, as_module, frozen
-from numbafp4.torch.routing import Routing, sum_in_order
+from numbafp4.torch.routing import Routing
 from numbafp4.torch.weights import Weights
 
 
@@ -84,8 +84,7 @@ class Experts(Layer):
         outputs = self._finished(
             self._product("down_proj", hidden, routing.offsets, routing.ids), routing.ids
         )
-        shares = routing.rows_of_slots(expert_weights).float()[:, None]
-        return sum_in_order(routing.slots_of(outputs * shares)).to(outputs.dtype)
+        return routing.weighted_sum(outputs, expert_weights)
 
     def _product(self, name: str, rows: Tensor, offsets: Tensor, ids: Tensor) -> Tensor:
         """An update multiplies a row by every expert's narrow factor, and keeps its own expert's result."""

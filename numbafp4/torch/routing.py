@@ -35,6 +35,11 @@ class Routing(NamedTuple):
         slots = rows[self.order.argsort()].reshape(*self.is_used.shape, rows.shape[-1])
         return torch.where(self.is_used[..., None], slots, 0)
 
+    def weighted_sum(self, rows: Tensor, expert_weights: Tensor) -> Tensor:
+        """Return each token's output, from its slots' rows."""
+        shares = self.rows_of_slots(expert_weights).float()[:, None]
+        return sum_in_order(self.slots_of(rows * shares)).to(rows.dtype)
+
 
 def sum_in_order(slots: Tensor) -> Tensor:
     """Add each token's slots in float32. `sum` may choose its order by the batch's size."""
