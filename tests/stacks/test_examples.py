@@ -29,6 +29,19 @@ def test_examples(script, needs, success):
     assert (result.returncode, result.stdout.count(success)) == (0, 2), result.stderr
 
 
+@pytest.mark.parametrize(
+    "command", [["train_small_gpt.py", "--steps", "20"], ["lora.py", "--steps", "3", "--context", "32"]]
+)
+def test_examples_lower_their_losses(command, tmp_path):
+    pytest.importorskip("peft")
+    command = [sys.executable, ROOT / "examples" / command[0], *command[1:]]
+    alone = os.environ | {"OMP_NUM_THREADS": "1"}  # spinning threads crawl while other tests hold the cores
+    result = subprocess.run(command, cwd=tmp_path, env=alone, capture_output=True, text=True, timeout=600)
+    curves = [line.partition("loss")[2].split() for line in result.stdout.splitlines() if "loss" in line]
+    assert (result.returncode, bool(curves)) == (0, True), result.stderr
+    assert all(float(curve[-1]) < float(curve[0]) for curve in curves)
+
+
 @pytest.mark.filterwarnings("ignore:vLLM and SGLang")
 @pytest.mark.parametrize("page", WITH_MODELS)
 def test_the_pages_on_models(page, monkeypatch, tmp_path):
