@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import numbafp4 as nf
 from numbafp4.arithmetic.hadamard import SIGNS
+from numbafp4.blocking import HADAMARD_SIZE
 from numbafp4.torch.adopted import LLAMA_4
 from numbafp4.torch.casts import RANDOM
 from numbafp4.torch.fake import quantize
@@ -46,15 +47,15 @@ _product.register_fake(lambda a, b, _, dtype: a.new_empty((a.shape[0], b.shape[0
 
 def _rotated(values: Tensor) -> Tensor:
     """TransformerEngine rounds these to their own dtype, where `hadamard=True` would keep float32."""
-    padded = functional.pad(values, (0, -values.shape[1] % len(SIGNS)))
+    padded = functional.pad(values, (0, -values.shape[1] % HADAMARD_SIZE))
     with torch.autocast(values.device.type, enabled=False):
-        return (padded.reshape(-1, len(SIGNS)) @ _hadamard(values.dtype, values.device)).view(padded.shape)
+        return (padded.reshape(-1, HADAMARD_SIZE) @ _hadamard(values.dtype, values.device)).view(padded.shape)
 
 
 @cache
 def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
     rows = [
-        [sign * (-1) ** (i & j).bit_count() / 4 for j in range(len(SIGNS))] for i, sign in enumerate(SIGNS)
+        [sign * (-1) ** (i & j).bit_count() / 4 for j in range(HADAMARD_SIZE)] for i, sign in enumerate(SIGNS)
     ]
     return torch.tensor(rows, dtype=dtype, device=device)
 
@@ -137,8 +138,7 @@ def convert_for_training(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    record = asdict(recipe if isinstance(recipe, Recipe) else Recipe.named(recipe))
-    operands = [record[field.name] for field in fields(Recipe)]
+    operands = list(asdict(recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)).values())
     products, survey = tuple(json.dumps(operands[i : i + 2], default=int) for i in (0, 2, 4)), Survey(model)
     survey.leave([ignore] if isinstance(ignore, str) else list(ignore))
     targets = {target.module: target for target in survey.targets.values()}

@@ -20,7 +20,7 @@ from numbafp4.checkpoints.modules import MULTIPLIERS
 from numbafp4.checkpoints.own import PARTS
 from numbafp4.checkpoints.selection import module_of
 from numbafp4.checkpoints.skeleton import UnavailableError, lacking, places_in
-from numbafp4.torch.adopted import AdoptedExperts
+from numbafp4.torch.adopted import LLAMA_4, AdoptedExperts
 from numbafp4.torch.layouts import Stored
 from numbafp4.torch.modules import Linear
 from numbafp4.torch.weights import Weights
@@ -111,7 +111,7 @@ class _Saving:
                 return None
             matrices |= found
         # In such a folder, transformers looks for Llama 4's experts as Linear layers.
-        if any(type(module).__name__ == "Llama4TextExperts" for module in self.model.modules()):
+        if any(type(module).__name__ == LLAMA_4 for module in self.model.modules()):
             return None
         state, style, exact = self._floats(renames=True), STYLES[self.format.name], {}
         for name, (data, scales, multiplier) in matrices.items():
