@@ -36,7 +36,7 @@ def _product(a: Tensor, b: Tensor, operands: str, dtype: torch.dtype) -> Tensor:
     a, b = (_rotated(a), _rotated(b)) if any(rotates) else (a, b)
     pair = [quantize(v, **each) if each else v for v, each in zip((a, b), options, strict=True)]
     if all(options):
-        return nf.linear(*pair, dtype=dtype)
+        return nf.linear(*pair, dtype=dtype, device=None if a.is_cuda else "cpu")
     a, b = (values.float() if isinstance(values, Tensor) else nf.dequantize(values) for values in pair)
     with torch.autocast(a.device.type, enabled=False):
         return (a @ b.T).to(dtype)
