@@ -8,7 +8,7 @@ from numbafp4.arithmetic.swizzles import Layout
 from numbafp4.blocking import Blocking
 from numbafp4.formats import ElementFormat
 from numbafp4.operands import Compute, Packed, Weights
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import Method, Rounding
 from numbafp4.schemes import Shape
 
 Input = TypeVar("Input", contravariant=True)
@@ -40,10 +40,8 @@ class Backend(Protocol[Input, Output]):
 
     def unswizzle(self, data: Input, layout: Layout, out: Output) -> None: ...
 
-    def quantize(
-        self, x: Input, axis: int, recipe: str, rounding: Rounding, amax: Input | None, out: Packed
-    ) -> None:
-        """Quantise in blocks along `axis`. An `amax` broadcasts to one for each matrix."""
+    def quantize(self, x: Input, axis: int, method: Method, out: Packed) -> None:
+        """Quantise in blocks along `axis`."""
 
     def dequantize(self, q: Packed, axis: int, out: Output) -> None:
         """Decode into an array whose blocks run along `axis`."""

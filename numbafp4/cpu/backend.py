@@ -10,7 +10,7 @@ from numbafp4.blocking import Blocking, axis_last
 from numbafp4.cpu import dequantize, elements, gemm, modular, moe, packing, quantize, transposed
 from numbafp4.formats import ElementFormat
 from numbafp4.operands import Compute, Packed, Weights, stacked_products
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import Method, Rounding
 from numbafp4.schemes import Shape
 
 Array = np.ndarray
@@ -50,11 +50,8 @@ class CpuBackend:
             flat = data.view(np.uint8).reshape(*out.shape[:-2], -1)
             out.view(np.uint8)[...] = flat[..., _positions(layout, *out.shape[-2:])]
 
-    def quantize(
-        self, x: Array, axis: int, recipe: str, rounding: Rounding, amax: Array | None, out: Packed
-    ) -> None:
-        amax = None if amax is None else np.broadcast_to(amax, out.blocking.shape[:-2])
-        quantize.quantize(x.transpose(axis_last(axis, x.ndim)), out.blocking, recipe, rounding, amax, out[1:])
+    def quantize(self, x: Array, axis: int, method: Method, out: Packed) -> None:
+        quantize.quantize(x.transpose(axis_last(axis, x.ndim)), method, out)
 
     def dequantize(self, q: Packed, axis: int, out: Array) -> None:
         dequantize.dequantize(q[1:], q.blocking, out.transpose(axis_last(axis, out.ndim)))

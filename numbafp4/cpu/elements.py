@@ -12,7 +12,7 @@ from numbafp4.cpu.lanes import LANES, load, store
 from numbafp4.cpu.loops import specialised
 from numbafp4.cpu.pieces import LOOP_DTYPES, Piece, pieces, read_only
 from numbafp4.formats import ElementFormat
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import SKIP_SHIFT, Rounding
 from numbafp4.runtime.threads import for_each
 
 _BYTES = np.dtype(np.uint8)
@@ -32,7 +32,8 @@ def random_bits(rounding: Rounding, piece: Piece, row_length: int) -> np.ndarray
     if rounding.bits is not None:
         return read_only(piece.of(rounding.bits).reshape(-1), np.dtype(f"u{rounding.width // 8}"))
     per_counter, count = COUNTER_BITS // rounding.width, piece.rows * piece.columns
-    counter, skip = divmod(rounding.offset + piece.row * row_length + piece.column, per_counter)
+    first = rounding.offset + (0 if rounding.skip is None else rounding.skip.item() << SKIP_SHIFT)
+    counter, skip = divmod(first + piece.row * row_length + piece.column, per_counter)
     words = np.empty(ceil_div(skip + count, per_counter) * 4, np.int32)
     _generate(PHILOX, counter, rounding.seed, words)
     return read_only(words.view(f"u{rounding.width // 8}")[skip : skip + count])

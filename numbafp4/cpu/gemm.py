@@ -15,7 +15,7 @@ from numbafp4.cpu.panels import row_decoder
 from numbafp4.cpu.pieces import LOOP_DTYPES, read_only
 from numbafp4.cpu.quantize import quantize
 from numbafp4.operands import Compute, Packed, Weights, fp8_tokens
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import Method
 from numbafp4.runtime import openmp
 from numbafp4.runtime.plan_cache import CAPACITY
 from numbafp4.runtime.threads import for_each, thread_count
@@ -109,7 +109,7 @@ def _tasks(offsets: np.ndarray, blocking: Blocking) -> Iterator[_Task]:
 def _in_fp8(x: np.ndarray, hadamard: bool) -> Packed:
     blocking = fp8_tokens(x.shape, hadamard)
     packed = Packed(blocking, *[np.empty(*part) for part in blocking.parts])
-    quantize(x, blocking, blocking.format.recipes[0], Rounding(), None, packed[1:])
+    quantize(x, Method(blocking.format.recipes[0]), packed)
     return packed
 
 

@@ -18,7 +18,8 @@ from numbafp4.cpu.loops import compiled, specialised
 from numbafp4.cpu.packing import bytes_of, pack_piece
 from numbafp4.cpu.pieces import Piece, loop_dtype, pieces, read_only
 from numbafp4.device.specialise import device, unrolled
-from numbafp4.rounding import Rounding
+from numbafp4.operands import Packed
+from numbafp4.rounding import Method
 from numbafp4.runtime.threads import for_each
 
 
@@ -120,9 +121,9 @@ class _Encoder(RowWalker):
 class _Source:
     """The input, a piece at a time, as the loops read it."""
 
-    def __init__(self, x: np.ndarray, blocking: Blocking) -> None:
+    def __init__(self, x: np.ndarray, blocking: Blocking, narrows_rotation: bool) -> None:
         self.x, self.blocking = x, blocking
-        self.dtype = FLOAT32 if blocking.hadamard else loop_dtype(x.dtype)
+        self.dtype = FLOAT32 if blocking.hadamard and not narrows_rotation else loop_dtype(x.dtype)
         self.pieces = list(pieces(x.shape))
 
     def values(self, piece: Piece) -> np.ndarray:
@@ -131,7 +132,7 @@ class _Source:
         with np.errstate(all="ignore"):
             rotated = piece.of(self.x).astype(np.float32, order="C")
         rotate(rotated.reshape(-1))
-        return read_only(rotated)
+        return read_only(rotated, self.dtype)
 
     def place(self, piece: Piece) -> Place:
         return place_of(piece, self.blocking, self.blocking.block_rows)
@@ -184,20 +185,14 @@ def _errors(source: _Source, recipe: Recipe, maxima: np.ndarray, amax: np.ndarra
     return errors
 
 
-def quantize(
-    x: np.ndarray,
-    blocking: Blocking,
-    recipe: str,
-    rounding: Rounding,
-    amax: np.ndarray | None,
-    parts: tuple[np.ndarray, np.ndarray, np.ndarray | None],
-) -> None:
-    """Fill `parts`: data, scales and global scale. `x` has its block axis last, and any strides."""
-    format, source, (data, scales, global_scale) = blocking.format, _Source(x, blocking), parts
-    rule, maxima = recipe_for(format, recipe), _block_maxima(source)
+def quantize(x: np.ndarray, method: Method, out: Packed) -> None:
+    """`x` has its block axis last, and any strides."""
+    (blocking, data, scales, global_scale), rounding = out, method.rounding
+    format, source = blocking.format, _Source(x, blocking, method.narrows_rotation)
+    rule, maxima = recipe_for(format, method.recipe), _block_maxima(source)
     amax_bits = np.zeros(blocking.matrices, np.int32)
-    if amax is not None:
-        amax_bits.view(np.float32)[:] = amax.reshape(-1)
+    if method.amax is not None:
+        amax_bits.view(np.float32)[:] = np.broadcast_to(method.amax, blocking.shape[:-2]).reshape(-1)
     elif format.has_global_scale:
         _finite_maxima(maxima, amax_bits)
     chosen = np.empty(maxima.shape, np.int32 if format.scale is None else np.uint8)

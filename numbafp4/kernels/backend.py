@@ -14,7 +14,7 @@ from numbafp4.kernels.modular import product as modular
 from numbafp4.kernels.quant import casts, convert
 from numbafp4.kernels.quant.generic import packing, swizzle
 from numbafp4.operands import Compute, Packed, Weights, stacked_products
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import Method, Rounding
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray, View
 from numbafp4.schemes import Shape
@@ -50,11 +50,8 @@ class GpuBackend:
     def unswizzle(self, data: View, layout: Layout, out: DeviceArray) -> None:
         swizzle.rearrange(self.queue, out, self._resident(data), layout, to_swizzled=False)
 
-    def quantize(
-        self, x: View, axis: int, recipe: str, rounding: Rounding, amax: View | None, out: Packed
-    ) -> None:
-        x = self._resident(x).transpose(axis_last(axis, x.ndim))
-        casts.quantize(self.queue, x, recipe, self._resident_bits(rounding), amax, out)
+    def quantize(self, x: View, axis: int, method: Method, out: Packed) -> None:
+        casts.quantize(self.queue, self._block_axis_last(x, axis), self._resident_method(method), out)
 
     def dequantize(self, q: Packed, axis: int, out: DeviceArray) -> None:
         casts.dequantize(self.queue, self._resident_parts(q), axis, out)
@@ -123,7 +120,14 @@ class GpuBackend:
     def _resident_parts(self, q: Packed) -> Packed:
         return Packed(q.blocking, *map(self._resident, q.parts))
 
+    def _block_axis_last(self, x: View, axis: int) -> DeviceArray:
+        return self._resident(x).transpose(axis_last(axis, x.ndim))
+
     def _resident_bits(self, rounding: Rounding) -> Rounding:
-        if rounding.bits is None:
-            return rounding
-        return dataclasses.replace(rounding, bits=self._resident(rounding.bits))
+        bits, skip = (
+            None if view is None else self._resident(view) for view in (rounding.bits, rounding.skip)
+        )
+        return dataclasses.replace(rounding, bits=bits and convert.contiguous(self.queue, bits), skip=skip)
+
+    def _resident_method(self, method: Method) -> Method:
+        return method._replace(rounding=self._resident_bits(method.rounding))

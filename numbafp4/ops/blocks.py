@@ -15,7 +15,7 @@ from numbafp4.operands import Packed
 from numbafp4.ops.checks import float_dtype, numbers, type_name
 from numbafp4.ops.randomness import check_rounding, check_seed
 from numbafp4.quantized import QuantizedArray
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import Method, Rounding
 from numbafp4.runtime.context import on_two_devices
 from numbafp4.runtime.views import View
 
@@ -88,9 +88,8 @@ def _plan_quantize(
 
     def work(backend: AnyBackend, x: View, bits: Any, amax: Any, *parts: View, seed: int = 0) -> None:
         amax = _checked_values(amax) if isinstance(amax, np.ndarray) else amax
-        backend.quantize(
-            x, axis, recipe, Rounding(rounding, seed, offset, bits), amax, Packed(blocking, *parts)
-        )
+        method = Method(recipe, Rounding(rounding, seed, offset, bits), amax)
+        backend.quantize(x, axis, method, Packed(blocking, *parts))
 
     return Plan(blocking.parts, work, QuantizedArray._maker(blocking, axis), takes_seed=draws)
 

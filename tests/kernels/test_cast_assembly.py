@@ -17,6 +17,7 @@ from numbafp4.kernels.quant.vectorized import elements as fast_elements
 from numbafp4.kernels.quant.vectorized import quantize as fast_quantize
 from numbafp4.kernels.quant.vectorized import rows
 from numbafp4.kernels.quant.vectorized.codec import RunDecoder, run_encoder
+from numbafp4.kernels.quant.vectorized.source import Source, survey
 from numbafp4.kernels.quant.vectorized.tiles import LARGEST
 from numbafp4.kernels.quant.vectorized.transfer import FloatRun, TileTransfer
 from numbafp4.rounding import Rounding
@@ -56,7 +57,7 @@ def writer(format, recipe, rounding, architecture):
 
 
 def tile_kernel(dtype, block, writer):
-    source = fast_quantize.Source(TileTransfer(dtype, False), False, *block)
+    source = Source(TileTransfer(dtype, False), Overlap(False), *block)
     return Kernel(fast_quantize.quantize_tiles, fast_quantize.QuantizeTiles(source, writer))
 
 
@@ -110,8 +111,8 @@ def test_each_kernel_that_rounds_uses_cvt_rs_where_it_exists(architecture):
 
 @pytest.mark.parametrize("architecture", usually("sm_80", "sm_121a"))
 def test_the_other_vectorized_kernels(architecture):
-    fp8, source = nf.get_format("fp8"), fast_quantize.Source(TileTransfer(FLOAT16, True), True, 128, 128)
-    assembled(Kernel(fast_quantize.survey, source), architecture)
+    fp8, source = nf.get_format("fp8"), Source(TileTransfer(FLOAT16, True), Overlap(False), 128, 128, True)
+    assembled(Kernel(survey, source), architecture)
     own = writer(fp8, "amax", "nearest", architecture)
     for kernel in (
         Kernel(

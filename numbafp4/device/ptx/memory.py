@@ -78,13 +78,6 @@ def load_integer(dtype: Any) -> Callable[[Int], Int]:
     return load
 
 
-@instruction("red.global.max.s32 [$0], $1;", takes=(B64, B32))
-def raise_to(address: Int, value: Int) -> None:
-    """Atomically keep the larger of a global word and `value`."""
-    word = _items("global", address, np.int32)
-    word[0] = max(word[0], value)
-
-
 @functools.cache
 def store_if_less(size: int) -> Callable[[Int, Int, Int, Int], None]:
     """Make `store(address, value, a, b)`, which stores a word's low `size` bytes globally if `a < b`.

@@ -17,7 +17,7 @@ from numbafp4.kernels.gemm.sm90_w4a8 import LONGEST_K
 from numbafp4.kernels.quant import casts, convert
 from numbafp4.kernels.quant.generic import hadamard
 from numbafp4.operands import Packed, fp8_tokens
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import Method
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
@@ -61,7 +61,7 @@ def rotated(queue: Queue, x: DeviceArray) -> DeviceArray:
 def in_fp8(queue: Queue, x: DeviceArray, hadamard: bool) -> Packed:
     blocking = fp8_tokens(x.shape, hadamard)
     packed = Packed(blocking, *[queue.temporary(*part) for part in blocking.parts])
-    casts.quantize(queue, x, blocking.format.recipes[0], Rounding(), None, packed)
+    casts.quantize(queue, x, Method(blocking.format.recipes[0]), packed)
     return packed
 
 

@@ -12,10 +12,11 @@ from numbafp4.runtime.views import DeviceArray, View
 
 
 class Amax(NamedTuple):
-    """A float32 for each matrix on the GPU; or, with no `array`, the bits of one for all."""
+    """The largest of `shares` floats for each matrix; or, with no `array`, the bits of one for all."""
 
     array: DeviceArray | None
     bits: int = 0
+    shares: int = 1
 
 
 def given_amax(queue: Queue, amax: View, matrices: tuple[int, ...]) -> Amax:

@@ -1,18 +1,21 @@
 """Choosing between the vectorized and the generic kernels, for encoding and quantising and their inverses."""
 
 import contextlib
-import dataclasses
 from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
 
 from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.arithmetic.recipes import recipe_for
-from numbafp4.blocking import axis_last, axis_restored
+from numbafp4.blocking import Blocking, axis_last, axis_restored
 from numbafp4.device.ptx.architectures import ARCHITECTURES, HOPPER
 from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels import known_answers
+from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.quant import convert
-from numbafp4.kernels.quant.amax import given_amax
+from numbafp4.kernels.quant.amax import Amax, given_amax
 from numbafp4.kernels.quant.generic import dequantize as generic_dequantize
 from numbafp4.kernels.quant.generic import elements as generic_elements
 from numbafp4.kernels.quant.generic import quantize as generic_quantize
@@ -22,14 +25,16 @@ from numbafp4.kernels.quant.vectorized import elements as vectorized_elements
 from numbafp4.kernels.quant.vectorized import quantize as vectorized_quantize
 from numbafp4.kernels.quant.vectorized import rows as vectorized_rows
 from numbafp4.kernels.quant.vectorized.codec import RunDecoder, run_encoder
-from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, DTYPES, LARGEST, RUN, stack_of
+from numbafp4.kernels.quant.vectorized.quantize import RunWriter
+from numbafp4.kernels.quant.vectorized.source import Source
+from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, DTYPES, LARGEST, RUN, Stack, stack_of
 from numbafp4.kernels.quant.vectorized.transfer import TileTransfer
 from numbafp4.operands import Packed
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import Method, Rounding
 from numbafp4.runtime import first_use
 from numbafp4.runtime.plan_cache import overridden
 from numbafp4.runtime.queue import GPU, Queue
-from numbafp4.runtime.views import DeviceArray, View
+from numbafp4.runtime.views import DeviceArray
 
 # The oldest architecture has no narrow converts, so holding a GPU to it forces the software ones.
 SOFTWARE, GENERIC = ARCHITECTURES[0], "generic"
@@ -72,7 +77,7 @@ def encode(
     saturate: bool,
     codes: DeviceArray,
 ) -> None:
-    x, rounding, done = convert.contiguous(queue, x), _with_contiguous_bits(queue, rounding), 0
+    x, done = convert.contiguous(queue, x), 0
     architecture = _set_for_encoding(queue, element, rounding)
     if architecture and x.dtype in DTYPES and _are_aligned(x, codes) and _draws_by_runs(rounding):
         encoder = run_encoder(element, 8, rounding.mode, architecture, saturate=saturate, meets_nan=True)
@@ -94,37 +99,57 @@ def decode(queue: Queue, codes: DeviceArray, element: ElementFormat, out: Device
         generic_elements.decode(queue, codes, element, out, done)
 
 
-def quantize(
-    queue: Queue, x: DeviceArray, recipe_name: str, rounding: Rounding, limit: View | None, out: Packed
-) -> None:
-    """`x` has its block axis last, and any strides."""
-    blocking, element = out.blocking, out.blocking.format.element
-    architecture = _set_for_encoding(queue, element, rounding)
-    recipe, rounding = recipe_for(blocking.format, recipe_name), _with_contiguous_bits(queue, rounding)
-    amax = None if limit is None else given_amax(queue, limit, blocking.shape[:-2])
-    dtype = x.dtype if x.dtype in DTYPES else FLOAT32
+class _Vectorized(NamedTuple):
+    stack: Stack
+    source: Source
+    writer: RunWriter
+
+
+def _vectorized(queue: Queue, x: DeviceArray, blocking: Blocking, method: Method) -> _Vectorized | None:
+    """Return the vectorized kernels' parts, if they can serve. An `x` that they cannot read is copied."""
+    element, rounding = blocking.format.element, method.rounding
+    architecture, recipe = (
+        _set_for_encoding(queue, element, rounding),
+        recipe_for(blocking.format, method.recipe),
+    )
     block = vectorized_quantize.block_shape(blocking, recipe)
-    if architecture and block and blocking.columns % RUN == 0 and _draws_by_runs(rounding):
-        stack = stack_of(x)
-        if stack is None or (stack.transposed and block == (1, LARGEST)):
-            x, original = queue.temporary(x.shape, dtype), x
-            convert.copy(queue, original, x)
-            stack = stack_of(x)
-        if stack:
-            writer = vectorized_quantize.RunWriter(
-                recipe, run_encoder(element, element.bits, rounding.mode, architecture)
-            )
-            if block == (1, LARGEST):
-                vectorized_rows.quantize(queue, stack, dtype, writer, rounding, out)
-            else:
-                source = vectorized_quantize.Source(
-                    TileTransfer(dtype, stack.transposed), blocking.hadamard, *block
-                )
-                vectorized_quantize.quantize(queue, stack, source, writer, rounding, amax, out)
-            return
-    rounder = Rounder.of(element, rounding, True, architecture)
-    x = x if x.dtype == dtype else convert.contiguous(queue, x, dtype)
-    generic_quantize.quantize(queue, x, recipe, rounder, rounding, amax, out)
+    if not (architecture and block and blocking.columns % RUN == 0 and _draws_by_runs(rounding)):
+        return None
+    stack, is_by_row = stack_of(x), block == (1, LARGEST)
+    if is_by_row and method.narrows_rotation:
+        return None
+    if stack is None or (stack.transposed and is_by_row):
+        x, original = queue.temporary(x.shape, _read_as(x)), x
+        convert.copy(queue, original, x)
+        if (stack := stack_of(x)) is None:
+            return None
+    floats, overlap = TileTransfer(x.dtype, stack.transposed), Overlap.on(queue.gpu.architecture)
+    source = Source(floats, overlap, *block, blocking.hadamard, method.narrows_rotation)
+    return _Vectorized(
+        stack, source, RunWriter(recipe, run_encoder(element, element.bits, rounding.mode, architecture))
+    )
+
+
+def _read_as(x: DeviceArray) -> np.dtype:
+    return x.dtype if x.dtype in DTYPES else FLOAT32
+
+
+def _amax(queue: Queue, method: Method, blocking: Blocking) -> Amax | None:
+    return None if method.amax is None else given_amax(queue, method.amax, blocking.shape[:-2])
+
+
+def quantize(queue: Queue, x: DeviceArray, method: Method, out: Packed) -> None:
+    """`x` has its block axis last, and any strides."""
+    blocking, format, rounding = out.blocking, out.blocking.format, method.rounding
+    amax, fast = _amax(queue, method, blocking), _vectorized(queue, x, blocking, method)
+    if fast is None:
+        rounder = Rounder.of(format.element, rounding, True, instruction_set(queue.gpu))
+        x = x if x.dtype in DTYPES else convert.contiguous(queue, x, FLOAT32)
+        generic_quantize.quantize(queue, x, recipe_for(format, method.recipe), rounder, method, amax, out)
+    elif blocking.block == "row":
+        vectorized_rows.quantize(queue, fast.stack, _read_as(x), fast.writer, rounding, out)
+    else:
+        vectorized_quantize.quantize(queue, *fast, rounding, amax, out)
 
 
 def dequantize(queue: Queue, q: Packed, axis: int, out: DeviceArray) -> None:
@@ -153,9 +178,3 @@ def _are_aligned(*arrays: DeviceArray) -> bool:
 def _draws_by_runs(rounding: Rounding) -> bool:
     """Say whether each run's random bits are whole outputs of the generator."""
     return rounding.bits is None and rounding.offset % RUN == 0
-
-
-def _with_contiguous_bits(queue: Queue, rounding: Rounding) -> Rounding:
-    if rounding.bits is None:
-        return rounding
-    return dataclasses.replace(rounding, bits=convert.contiguous(queue, rounding.bits))

@@ -15,7 +15,7 @@ from numbafp4.device.ptx import convert
 from numbafp4.device.specialise import device
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels.grid import Strided, launch_strided
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import SKIP_SHIFT, Rounding
 from numbafp4.runtime.kernel import Items
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -27,10 +27,12 @@ class Randomness(NamedTuple):
     bits: Annotated[Items, "rounder.bits_dtype"]
     seed: int64
     offset: int64
+    skip: Annotated[Items, np.int64] = None
+    has_skip: int64 = False
 
     @classmethod
     def of(cls, rounding: Rounding) -> "Randomness":
-        return cls(rounding.bits, rounding.seed, rounding.offset)
+        return cls(rounding.bits, rounding.seed, rounding.offset, rounding.skip, rounding.skip is not None)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Rounder:
     @device
     def encode(self, x: Float, position: Int, random: Randomness) -> Int:
         element, width, place = self.element, RANDOM_BITS[self.mode], random.offset + position
+        if width and random.has_skip:
+            place += random.skip[0] << SKIP_SHIFT
         if self.in_hardware:  # with the word and place that the vectorized kernels give it, so chunks agree
             quad = convert.encode_stochastic(element)((x, x, x, x), random_field(place >> 2, 32, random.seed))
             return i32(quad >> (place & 3) * convert.spacing(element) & (1 << element.bits) - 1)

@@ -21,7 +21,7 @@ from numbafp4.kernels.quant.generic.blocks import Blocks, block_of, scale_dtype
 from numbafp4.kernels.quant.generic.elements import Randomness, Rounder
 from numbafp4.kernels.quant.generic.maxima import block_maxima, matrix_maxima
 from numbafp4.operands import Packed
-from numbafp4.rounding import Rounding
+from numbafp4.rounding import Method
 from numbafp4.runtime.kernel import Items
 from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
@@ -130,7 +130,7 @@ def quantize(
     x: DeviceArray,
     recipe: Recipe,
     rounder: Rounder,
-    rounding: Rounding,
+    method: Method,
     amax: Amax | None,
     out: Packed,
 ) -> None:
@@ -139,16 +139,17 @@ def quantize(
         x, original = queue.temporary(x.shape, FLOAT32), x
         convert.copy(queue, original, x)
         hadamard.rotate(queue, x, back=False)
+        x = convert.contiguous(queue, x, original.dtype) if method.narrows_rotation else x
     x = convert.contiguous(queue, x)
     maxima = block_maxima(queue, x, blocking)
     if amax is None:
         amax = Amax(matrix_maxima(queue, maxima, blocking) if recipe.format.has_global_scale else None)
     factors = queue.temporary(maxima.shape, FLOAT32)
     arrays = (x, maxima, factors, out.scales, out.global_scale)
-    params = ScaleParams(*arrays, *amax, amax.array is not None, blocks)
+    params = ScaleParams(*arrays, amax.array, amax.bits, amax.array is not None, blocks)
     launch_strided(
         queue, choose_scales, ChooseScales(x.dtype, recipe), max(maxima.size, blocks.matrices), params
     )
     spec = EncodeBlocks(x.dtype, recipe, rounder)
-    codes = CodeParams(x, factors, out.data, blocks, Randomness.of(rounding))
+    codes = CodeParams(x, factors, out.data, blocks, Randomness.of(method.rounding))
     launch_strided(queue, encode_blocks, spec, out.data.size // spec.packing.nbytes, codes)

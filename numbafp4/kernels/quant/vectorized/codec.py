@@ -5,15 +5,17 @@ equal to `numbafp4.arithmetic`, except `cvt.rs`, which draws on its random bits 
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import int64
 
 from numbafp4.arithmetic.elements import RANDOM_BITS, decoder, encoder, magnitude_rounder
 from numbafp4.arithmetic.packing import respaced
 from numbafp4.arithmetic.philox import COUNTER_BITS, Philox, field_of
 from numbafp4.arithmetic.primitives import Float, Int, bits_of, float_of, i32, minimum, multiply, select
 from numbafp4.device.ptx import convert
+from numbafp4.device.ptx.memory import load_integer
 from numbafp4.device.ptx.words import (
     add_halves,
     append_top_bits,
@@ -26,6 +28,8 @@ from numbafp4.device.ptx.words import (
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import E2M1, ElementFormat
 from numbafp4.kernels.quant.vectorized.tiles import RUN
+from numbafp4.rounding import SKIP_SHIFT, Rounding
+from numbafp4.runtime.kernel import Address
 
 _NO_BITS = (np.int32(0),) * 4
 _LINES = tuple(
@@ -42,6 +46,18 @@ class _Philox(Philox):
 _PHILOX = _Philox()
 
 
+class Draws(NamedTuple):
+    """The fields of a `Rounding` that say where its random bits start."""
+
+    seed: int64
+    offset: int64
+    skip: Address
+
+    @classmethod
+    def of(cls, rounding: Rounding) -> "Draws":
+        return cls(rounding.seed, rounding.offset, rounding.skip)
+
+
 @dataclass(frozen=True)
 class RunEncoder:
     """Encodes in software. Its subclasses use converts."""
@@ -55,6 +71,12 @@ class RunEncoder:
     @property
     def largest(self) -> Float:
         return np.float32(self.element.max)
+
+    @device
+    def first_position(self, draws: Draws) -> Int:
+        if RANDOM_BITS[self.mode] and draws.skip:
+            return draws.offset + (load_integer("int64")(draws.skip) << SKIP_SHIFT)
+        return draws.offset
 
     @device
     def encode(self, values: tuple, position: Int, seed: Int) -> tuple:

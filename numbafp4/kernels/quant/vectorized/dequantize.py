@@ -14,6 +14,7 @@ from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.convert import can_decode
 from numbafp4.device.ptx.memory import load_integer
+from numbafp4.device.ptx.warp import block_index
 from numbafp4.device.specialise import device, unrolled
 from numbafp4.formats import BlockFormat
 from numbafp4.kernels.quant.vectorized.codec import RunDecoder
@@ -51,13 +52,34 @@ class Params(NamedTuple):
 
 @cuda.jit
 def dequantize_tiles(spec: "Dequantize", params: Params) -> None:
-    tile = spec.tiling.thread_tile(params.out)
+    tile = spec.tiling.thread_tile(params.out, block_index())
     if is_inside(params.out, tile, 0):
         at = params.global_scales + 4 * tile.matrix
         global_scale = float_of(load_integer("int32")(at) if spec.format.has_global_scale else 0)
         rows = tuple(spec.load_row(params, tile, i) for i in unrolled(THREAD_ROWS))
-        runs = tuple(spec.decode_row(rows[i][0], rows[i][1], global_scale) for i in unrolled(THREAD_ROWS))
+        runs = tuple(spec.reader.values(rows[i][0], rows[i][1], global_scale) for i in unrolled(THREAD_ROWS))
         spec.target.store(params.out, tile, runs)
+
+
+@dataclass(frozen=True)
+class RunReader:
+    format: BlockFormat
+    hadamard: bool
+    has_convert: bool
+    run: int = RUN
+
+    @property
+    def decoder(self) -> RunDecoder:
+        return RunDecoder(self.format.element, self.format.element.bits, self.run, self.has_convert)
+
+    @device
+    def values(self, quads: tuple, scale: Int, global_scale: Float) -> tuple:
+        codes, multiplier = self.decoder.decode(quads), multiplier_for(self.format)(scale, global_scale)
+        if magnitude_bits(multiplier) <= safe_multiplier(self.format.element):
+            values = tuple(multiply(codes[i], multiplier) for i in unrolled(self.run))
+            return rotate_back(values, False) if self.hadamard else values
+        values = tuple(scaled_value(codes[i], multiplier) for i in unrolled(self.run))
+        return rotate_back(values, True) if self.hadamard else values
 
 
 @dataclass(frozen=True)
@@ -85,8 +107,8 @@ class Dequantize:
         return CodeRun(self.format.element.bits, self.run)
 
     @property
-    def decoder(self) -> RunDecoder:
-        return RunDecoder(self.format.element, self.format.element.bits, self.run, self.has_convert)
+    def reader(self) -> RunReader:
+        return RunReader(self.format, self.hadamard, self.has_convert, self.run)
 
     @property
     def target(self) -> TileTransfer:
@@ -103,15 +125,6 @@ class Dequantize:
         index = scale_row * across + i32(tile.column >> params.column_shift)
         scale = load_integer("uint8" if self.format.scale else "uint32")(params.scales + index * scale_size)
         return self.codes.load(params.data + self.codes.offset_of(position_of(out, tile, row))), i32(scale)
-
-    @device
-    def decode_row(self, quads: tuple, scale: Int, global_scale: Float) -> tuple:
-        codes, multiplier = self.decoder.decode(quads), multiplier_for(self.format)(scale, global_scale)
-        if magnitude_bits(multiplier) <= safe_multiplier(self.format.element):
-            values = tuple(multiply(codes[i], multiplier) for i in unrolled(self.run))
-            return rotate_back(values, False) if self.hadamard else values
-        values = tuple(scaled_value(codes[i], multiplier) for i in unrolled(self.run))
-        return rotate_back(values, True) if self.hadamard else values
 
 
 def scale_shifts(blocking: Blocking) -> tuple[int, int] | None:

@@ -51,6 +51,10 @@ class BlockMaximum:
     height: int
     width: int
 
+    @property
+    def spans_warps(self) -> bool:
+        return self.height > _WARP_ROWS
+
     @device
     def of_row(self, runs: tuple, row: Int, previous: Int) -> Int:
         """Every thread must ask, for each of its rows in turn, and pass on the `previous` answer.

@@ -4,36 +4,33 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numba import int32, int64
 
-from numbafp4.arithmetic.floats import INFINITY, is_nan
-from numbafp4.arithmetic.hadamard import rotate
-from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, i32, maximum, select
+from numbafp4.arithmetic.floats import is_nan
+from numbafp4.arithmetic.primitives import Float, Int, add, bits_of
 from numbafp4.arithmetic.recipes import Choice, Matrix, Recipe
 from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
-from numbafp4.device.ptx.memory import load_words, raise_to, store_if_less, store_words
-from numbafp4.device.ptx.warp import thread_index, warp_maximum
+from numbafp4.device.ptx.memory import store_if_less, store_words
+from numbafp4.device.ptx.warp import block_index
 from numbafp4.device.ptx.words import advanced
 from numbafp4.device.specialise import device, unrolled
 from numbafp4.kernels.grid import ceil_udiv, udiv
 from numbafp4.kernels.quant.amax import Amax
-from numbafp4.kernels.quant.vectorized.codec import RunEncoder
-from numbafp4.kernels.quant.vectorized.maxima import HEIGHTS, WIDTHS, BlockMaximum
+from numbafp4.kernels.quant.vectorized.codec import Draws, RunEncoder
+from numbafp4.kernels.quant.vectorized.maxima import HEIGHTS, WIDTHS
+from numbafp4.kernels.quant.vectorized.source import Largest, Source, largest_in, surveyed
 from numbafp4.kernels.quant.vectorized.tiles import (
     LARGEST,
     RUN,
     THREAD_ROWS,
-    THREADS,
     Matrices,
     Stack,
     ThreadTile,
-    Tiling,
     flattened,
     is_inside,
     position_of,
 )
-from numbafp4.kernels.quant.vectorized.transfer import CodeRun, TileTransfer
+from numbafp4.kernels.quant.vectorized.transfer import CodeRun
 from numbafp4.operands import Packed
 from numbafp4.rounding import Rounding
 from numbafp4.runtime.kernel import Address, Kernel, LaunchConfig
@@ -41,7 +38,6 @@ from numbafp4.runtime.queue import Queue
 
 cuda = import_cuda()
 
-_TILING = Tiling()
 _ZERO_QUADS = (np.int32(0),) * 4
 
 
@@ -50,78 +46,33 @@ class Params(NamedTuple):
     data: Address
     scales: Address
     global_scales: Address
-    amax: Address  # for each matrix, or else None and `amax_bits` for all
-    amax_bits: int32
-    seed: int64
-    offset: int64
-
-
-@cuda.jit
-def survey(spec: "Source", params: Params) -> None:
-    """Raise each matrix's `amax` to its largest magnitude: in finite blocks, unless it is one block."""
-    tile = _TILING.thread_tile(params.x)
-    known = load_words("global", 1)(params.amax + 4 * tile.matrix)[0]
-    runs, largest, of_block = spec.load(params.x, tile), i32(0), i32(0)
-    for row in unrolled(THREAD_ROWS):
-        of_block = spec.maximum.of_row(runs, row, of_block)
-        largest = maximum(largest, select(spec.is_one_block or of_block < INFINITY, of_block, 0))
-    largest = warp_maximum(select(is_inside(params.x, tile, 0), largest, 0))
-    if thread_index() & 31 == 0 and largest > known:  # atomics on one word would queue up
-        raise_to(params.amax + 4 * tile.matrix, largest)
+    amax: Largest
+    draws: Draws
 
 
 @cuda.jit
 def quantize_tiles(spec: "QuantizeTiles", params: Params) -> None:
-    source, recipe, has_global_scale = (
-        spec.source,
-        spec.writer.recipe,
-        spec.writer.recipe.format.has_global_scale,
+    source, writer = spec.source, spec.writer
+    source.overlap.wait()
+    tile, offset = (
+        source.tiling.thread_tile(params.x, block_index()),
+        writer.encoder.first_position(params.draws),
     )
-    tile, largest = _TILING.thread_tile(params.x), params.amax_bits
-    if (has_global_scale or source.is_one_block) and params.amax:
-        largest = load_words("global", 1)(params.amax + 4 * tile.matrix)[0]
-    runs, matrix = source.load(params.x, tile), recipe.matrix(largest)
-    if has_global_scale and tile.row | tile.column == 0:
+    runs = source.load(params.x, tile)
+    largest = largest_in(params.amax, tile.matrix) if spec.needs_amax else params.amax.bits
+    matrix = writer.recipe.matrix(largest)
+    if writer.recipe.format.has_global_scale and tile.row | tile.column == 0:
         store_words("global", 1)(params.global_scales + 4 * tile.matrix, (bits_of(matrix.global_scale),))
     first, scales = position_of(params.x, tile, 0), spec.scale_address(params, tile)
     for row in unrolled(THREAD_ROWS):
         if not source.is_one_block:
             largest = source.maximum.of_row(runs, row, largest)
         if is_inside(params.x, tile, row):
-            scale, factor = spec.writer.choose(runs[row], largest, matrix)
+            scale, factor = writer.choose(runs[row], largest, matrix)
             position = advanced(first, row, params.x.columns)
-            quads = spec.writer.encode(runs[row], factor, params.offset + position, params.seed)
-            spec.writer.store(params.data, position, quads)
+            quads = writer.encode(runs[row], factor, offset + position, params.draws.seed)
+            writer.store(params.data, position, quads)
             spec.store_scale(params.x, scales, tile, row, scale)
-
-
-@dataclass(frozen=True)
-class Source:
-    """Says how values are read and grouped. A block of `LARGEST` by `LARGEST` is a whole matrix."""
-
-    floats: TileTransfer
-    hadamard: bool
-    height: int
-    width: int
-
-    @property
-    def is_one_block(self) -> bool:
-        return self.height == LARGEST
-
-    @property
-    def maximum(self) -> BlockMaximum:
-        return BlockMaximum(1, RUN) if self.is_one_block else BlockMaximum(self.height, self.width)
-
-    @property
-    def launch_config(self) -> LaunchConfig:
-        """A thread tile takes 32 registers while it stays packed, and 64 otherwise."""
-        stays_packed = self.floats.dtype.itemsize == 2 and self.height in (1, LARGEST) and not self.hadamard
-        return LaunchConfig(THREADS, 4 * THREADS, resident_blocks=3 if stays_packed else 2)
-
-    @device
-    def load(self, x: Matrices, tile: ThreadTile) -> tuple:
-        runs = self.floats.load(x, tile)
-        return tuple(rotate(runs[i]) for i in unrolled(THREAD_ROWS)) if self.hadamard else runs
 
 
 @dataclass(frozen=True)
@@ -166,15 +117,31 @@ class RunWriter:
 
 
 @dataclass(frozen=True)
-class QuantizeTiles:
+class Tiles:
+    """The start of a spec for a kernel that quantises thread tiles."""
+
     source: Source
     writer: RunWriter
 
     @property
     def launch_config(self) -> LaunchConfig:
-        config = self.source.launch_config
-        return config
+        return self.source.launch_config
 
+    @property
+    def needs_amax(self) -> bool:
+        return self.source.is_one_block or self.writer.recipe.format.has_global_scale
+
+    def flattened(self, stack: Stack, dtype: np.dtype) -> Stack:
+        """Recast the matrices as `tiles.flattened` does, if that keeps their blocks."""
+        source = self.source
+        is_free = source.is_one_block or (source.height == 1 and stack.matrices.columns % source.width == 0)
+        return flattened(stack, dtype.itemsize, join_matrices=not self.needs_amax) if is_free else stack
+
+    def largest(self, queue: Queue, stack: Stack, given: Amax | None) -> Largest:
+        return Largest(*(given or (surveyed(queue, stack, self.source) if self.needs_amax else Amax(None))))
+
+
+class QuantizeTiles(Tiles):
     @property
     def scale_height(self) -> int:
         """One-byte scales are stored again for each row."""
@@ -223,16 +190,8 @@ def quantize(
     amax: Amax | None,
     out: Packed,
 ) -> None:
-    def params(amax: Amax) -> Params:
-        return Params(stack.matrices, *out[1:], *amax, rounding.seed, rounding.offset)  # type: ignore[call-arg]
-
-    dtype, columns = source.floats.dtype, stack.matrices.columns
-    by_matrix = source.is_one_block or writer.recipe.format.has_global_scale
-    if source.is_one_block or (source.height == 1 and columns % source.width == 0):
-        stack = flattened(stack, dtype.itemsize, join_matrices=not by_matrix)
-    if amax is None:
-        amax = Amax(queue.temporary((stack.depth,), np.float32) if by_matrix else None)
-        if amax.array is not None:
-            queue.fill(amax.array, 0)
-            queue.launch(Kernel(survey, source), _TILING.blocks(stack), params(amax))
-    queue.launch(Kernel(quantize_tiles, QuantizeTiles(source, writer)), _TILING.blocks(stack), params(amax))
+    spec = QuantizeTiles(source, writer)
+    stack = spec.flattened(stack, source.floats.dtype)
+    arrays = stack.matrices, out.data, out.scales, out.global_scale
+    params = Params(*arrays, spec.largest(queue, stack, amax), Draws.of(rounding))
+    queue.launch(Kernel(quantize_tiles, spec), source.tiling.blocks(stack), params)

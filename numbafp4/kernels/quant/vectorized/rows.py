@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
-from numba import int32, int64
+from numba import int32
 
 from numbafp4.arithmetic.hadamard import rotate
 from numbafp4.arithmetic.primitives import Int, i32, maximum
+from numbafp4.arithmetic.recipes import Choice
 from numbafp4.compat import import_cuda
 from numbafp4.device.ptx.memory import store_words
 from numbafp4.device.ptx.warp import block_index, thread_index, warp_maximum
-from numbafp4.device.specialise import device
+from numbafp4.device.specialise import device, inline
 from numbafp4.kernels.grid import Overlap, udiv
+from numbafp4.kernels.quant.vectorized.codec import Draws
 from numbafp4.kernels.quant.vectorized.maxima import across_warps, run_maximum
 from numbafp4.kernels.quant.vectorized.quantize import RunWriter
 from numbafp4.kernels.quant.vectorized.tiles import RUN, Matrices, Stack
@@ -44,30 +46,31 @@ class Params(NamedTuple):
     x: Matrices
     data: Address
     scales: Address
-    seed: int64
-    offset: int64
+    draws: Draws
     targets: Annotated[Any, "targets.params"]
 
 
 @cuda.jit
 def quantize_rows(spec: "QuantizeRows", params: Params) -> None:
     spec.overlap.wait()
-    x, writer, targets, step = params.x, spec.writer, spec.targets, spec.threads * RUN
-    row, matrix = block_index(), udiv(block_index(), x.rows)
-    start, largest = x.address + matrix * x.matrix_pitch + (row - matrix * x.rows) * x.pitch, i32(0)
-    for column in range(thread_index() * RUN, x.columns, step):
-        largest = maximum(largest, run_maximum(spec.load(start, column)))
-    largest = across_warps(warp_maximum(largest), spec.threads // 32, spec.threads)
-    scale, factor = writer.recipe.choose(largest, writer.recipe.matrix(largest), ())
-    for column in range(thread_index() * RUN, x.columns, step):
-        position = params.offset + row * x.columns + column
-        quads = writer.encode(spec.load(start, column), factor, position, params.seed)
+    x, writer, targets, row = params.x, spec.writer, spec.targets, block_index()
+    start, first = row_address(x, row), writer.encoder.first_position(params.draws) + row * x.columns
+    scale, factor = spec.choose(start, x.columns)
+    for column in range(thread_index() * RUN, x.columns, spec.threads * RUN):
+        quads = writer.encode(spec.load(start, column), factor, first + column, params.draws.seed)
         for index in range(targets.count(params.targets)):
             target = targets.row(params.targets, row, index)
             if target >= 0:
                 writer.store(params.data, target * x.columns + column, quads)
                 if column == 0:
                     store_words("global", 1)(params.scales + 4 * target, (scale,))
+
+
+@inline
+def row_address(x: Matrices, row: Int) -> Int:
+    """Rows are counted through all the matrices."""
+    matrix = udiv(row, x.rows)
+    return x.address + matrix * x.matrix_pitch + (row - matrix * x.rows) * x.pitch
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,21 @@ class QuantizeRows:
         return LaunchConfig(self.threads, 4 * self.threads, uses_pdl=self.overlap.uses_pdl)
 
     @device
-    def load(self, row_address: Int, column: Int) -> tuple:
-        values = self.floats.load(row_address + column * self.floats.dtype.itemsize)
+    def choose(self, start: Int, columns: Int) -> Choice:
+        largest, recipe = i32(0), self.writer.recipe
+        for column in range(thread_index() * RUN, columns, self.threads * RUN):
+            largest = maximum(largest, run_maximum(self.load(start, column)))
+        largest = across_warps(warp_maximum(largest), self.threads // 32, self.threads)
+        return recipe.choose(largest, recipe.matrix(largest), ())
+
+    @device
+    def load(self, start: Int, column: Int) -> tuple:
+        values = self.floats.load(start + column * self.floats.dtype.itemsize)
         return rotate(values) if self.hadamard else values
+
+
+def threads_for(columns: int) -> int:
+    return 32 if columns <= 1024 else 128 if columns <= 8192 else 512
 
 
 def quantize(
@@ -100,7 +115,7 @@ def quantize(
 ) -> None:
     """`targets` is a part like `InOrder`, and its params."""
     x, overlap = stack.matrices, Overlap.on(queue.gpu.architecture)
-    threads = 32 if x.columns <= 1024 else 128 if x.columns <= 8192 else 512
+    threads = threads_for(x.columns)
     spec = QuantizeRows(FloatRun(dtype, RUN), out.blocking.hadamard, threads, writer, overlap, targets[0])
-    params = Params(x, out.data, out.scales, rounding.seed, rounding.offset, targets[1])
+    params = Params(x, out.data, out.scales, Draws.of(rounding), targets[1])
     queue.launch(Kernel(quantize_rows, spec), stack.depth * x.rows, params)

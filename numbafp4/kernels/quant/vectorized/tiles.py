@@ -18,7 +18,7 @@ from numba import int32, int64
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import Int, ceil_div, i32
-from numbafp4.device.ptx.warp import block_index, thread_index
+from numbafp4.device.ptx.warp import thread_index
 from numbafp4.device.specialise import device, inline
 from numbafp4.kernels.grid import ceil_udiv, udiv
 from numbafp4.kernels.quant.convert import merged_axes
@@ -71,21 +71,22 @@ class Tiling:
         return THREADS * self.run // TILE_COLUMNS * THREAD_ROWS
 
     def blocks(self, stack: Stack) -> int:
-        x = stack.matrices
-        return stack.depth * ceil_div(x.rows, self.height) * ceil_div(x.columns, TILE_COLUMNS)
+        return stack.depth * self.tiles_of(stack.matrices)
+
+    def tiles_of(self, x: Matrices) -> int:
+        """Count those of one matrix."""
+        return ceil_div(x.rows, self.height) * ceil_div(x.columns, TILE_COLUMNS)
 
     @device
-    def thread_tile(self, x: Matrices) -> ThreadTile:
+    def thread_tile(self, x: Matrices, index: Int) -> ThreadTile:
+        """Return this thread's part of a tile. Tiles are numbered in C order, through all the matrices."""
         warp_runs, threads_down = self.narrow_runs or TILE_COLUMNS // self.run, self.height // THREAD_ROWS
         across, down = ceil_udiv(x.columns, TILE_COLUMNS), ceil_udiv(x.rows, self.height)
-        m_block, thread = udiv(block_index(), across), thread_index() & THREADS - 1
+        m_block, thread = udiv(index, across), thread_index() & THREADS - 1
         matrix, stripe = udiv(m_block, down), udiv(thread, warp_runs * threads_down)
         own_row = (udiv(thread, warp_runs) & threads_down - 1) * THREAD_ROWS
         own_column = (stripe * warp_runs + (thread & warp_runs - 1)) * self.run
-        row, column = (
-            (m_block - matrix * down) * self.height,
-            (block_index() - m_block * across) * TILE_COLUMNS,
-        )
+        row, column = (m_block - matrix * down) * self.height, (index - m_block * across) * TILE_COLUMNS
         return ThreadTile(matrix, i32(row + own_row), i32(column + own_column))
 
 

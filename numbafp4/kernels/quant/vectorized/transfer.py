@@ -65,7 +65,19 @@ class FloatRun:
 
     @device
     def load(self, address: Int) -> tuple:
-        words = self.span.load(address)
+        return self.widened(self.span.load(address))
+
+    @device
+    def store(self, address: Int, values: tuple) -> None:
+        self.span.store(address, self.words(values))
+
+    @device
+    def narrowed(self, values: tuple) -> tuple:
+        """Return the values as they would be after a store and a load."""
+        return self.widened(self.words(values))
+
+    @device
+    def widened(self, words: tuple) -> tuple:
         if self.dtype == FLOAT32:
             return tuple(float_of(words[i]) for i in unrolled(self.length))
         unpack = unpack_bf16x2 if self.dtype == BFLOAT16 else unpack_f16x2
@@ -73,14 +85,11 @@ class FloatRun:
         return tuple(pairs[i // 2][i % 2] for i in unrolled(self.length))
 
     @device
-    def store(self, address: Int, values: tuple) -> None:
+    def words(self, values: tuple) -> tuple:
         if self.dtype == FLOAT32:
-            self.span.store(address, tuple(bits_of(values[i]) for i in unrolled(self.length)))
-        else:
-            pack = pack_bf16x2 if self.dtype == BFLOAT16 else pack_f16x2
-            self.span.store(
-                address, tuple(pack(values[i], values[i + 1]) for i in unrolled(0, self.length, 2))
-            )
+            return tuple(bits_of(values[i]) for i in unrolled(self.length))
+        pack = pack_bf16x2 if self.dtype == BFLOAT16 else pack_f16x2
+        return tuple(pack(values[i], values[i + 1]) for i in unrolled(0, self.length, 2))
 
 
 @dataclass(frozen=True)
@@ -112,15 +121,21 @@ class TileTransfer:
     @device
     def store(self, x: Matrices, tile: ThreadTile, runs: tuple) -> None:
         """The tile must start inside its matrix."""
-        start, size = x.address + tile.matrix * x.matrix_pitch, self.dtype.itemsize
         if self.transposed:
+            start, size = x.address + tile.matrix * x.matrix_pitch, self.dtype.itemsize
             for i in unrolled(self.run):
                 column = tuple(runs[row][i] for row in unrolled(THREAD_ROWS))
                 self.floats.store(start + (tile.column + i) * x.pitch + tile.row * size, column)
         else:
             for i in unrolled(THREAD_ROWS):
                 if is_inside(x, tile, i):
-                    self.floats.store(start + (tile.row + i) * x.pitch + tile.column * size, runs[i])
+                    self.store_row(x, tile, i, runs[i])
+
+    @device
+    def store_row(self, x: Matrices, tile: ThreadTile, row: Int, values: tuple) -> None:
+        """The matrix must not be transposed."""
+        start = x.address + tile.matrix * x.matrix_pitch + tile.column * self.dtype.itemsize
+        self.floats.store(start + (tile.row + row) * x.pitch, values)
 
 
 @dataclass(frozen=True)
