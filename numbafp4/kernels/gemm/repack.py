@@ -13,6 +13,7 @@ from numbafp4.blocking import Blocking
 from numbafp4.compat import import_cuda
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import E4M3, E8M0
+from numbafp4.kernels.gemm import repack_nibbles
 from numbafp4.kernels.gemm.bases import fill_bases
 from numbafp4.kernels.gemm.fp32_scales import fill_fp32_scales
 from numbafp4.kernels.gemm.layout import (
@@ -27,6 +28,7 @@ from numbafp4.kernels.gemm.layout import (
 )
 from numbafp4.kernels.gemm.packed_rows import PackedRows, rows_of, scale_at
 from numbafp4.kernels.grid import THREADS, blocks_for
+from numbafp4.kernels.quant.casts import instruction_set
 from numbafp4.kernels.quant.convert import contiguous
 from numbafp4.operands import Packed
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
@@ -132,12 +134,14 @@ def repack(queue: Queue, packed: Packed, buffer: DeviceArray) -> None:
     """Fill the buffer. Host weights go up a few experts at a time, through one staging area."""
     layout, parts = layout_of(packed.blocking), [part for part in packed[1:] if part is not None]
     buffer = buffer.reinterpret((layout.nbytes,), np.uint8)
-    queue.fill(buffer[:HEADER_BYTES,], 0)
-    queue.fill(buffer[layout.fp32_scales_start :,], 0)
     if isinstance(packed.data, DeviceArray):
         resident = Packed(packed.blocking, *[contiguous(queue, part) for part in parts])
+        # A fill is a launch that the next cannot overlap, and only the slow kernel or a flag needs these.
+        if layout.codes.may_have_special_values or not _is_vectorized(queue, resident, layout):
+            _clear(queue, layout, buffer)
         _repack_experts(queue, resident, layout, buffer, 0)
         return
+    _clear(queue, layout, buffer)
     step = min(layout.experts, max(1, _STAGING_BYTES // max(packed.data[0].nbytes, 1)))
     staging = [queue.temporary((step, *part.shape[1:]), part.dtype.newbyteorder("=")) for part in parts]
     for first in range(0, layout.experts, step):
@@ -149,15 +153,29 @@ def repack(queue: Queue, packed: Packed, buffer: DeviceArray) -> None:
         _repack_experts(queue, Packed(blocking, *staged), layout, buffer, first)
 
 
+def _clear(queue: Queue, layout: Layout, buffer: DeviceArray) -> None:
+    queue.fill(buffer[:HEADER_BYTES,], 0)
+    queue.fill(buffer[layout.fp32_scales_start :,], 0)
+
+
+def _is_vectorized(queue: Queue, packed: Packed, layout: Layout) -> bool:
+    return bool(instruction_set(queue.gpu)) and repack_nibbles.can_serve(packed, layout.codes)
+
+
 def _repack_experts(queue: Queue, packed: Packed, layout: Layout, buffer: DeviceArray, first: int) -> None:
     (experts, n, _), codes, channels = packed.blocking.shape, layout.codes, layout.n_blocks * ATOM_N
     start = HEADER_BYTES + first * layout.expert_bytes
     words = buffer.reinterpret((experts * layout.expert_bytes // 4,), np.int32, start)
-    params = Params(rows_of(packed), buffer, words, words.size, n, layout.k_atoms)
-    queue.launch(Kernel(repack_words, Repack(codes)), blocks_for(words.size, queue.gpu), params)
     start = layout.fp32_scales_start + 4 * first * layout.expert_floats
-    if layout.span:
-        scales = buffer.reinterpret((experts, layout.spans, channels), np.float32, start)
-        fill_fp32_scales(queue, packed, codes.scale is None, codes.shortfall, scales, layout.spans * channels)
-    elif codes.has_bases:
-        fill_bases(queue, packed, buffer.reinterpret((experts, channels), np.float32, start))
+    scales = buffer.reinterpret((experts, layout.spans + codes.has_bases, channels), np.float32, start)
+    if _is_vectorized(queue, packed, layout):
+        repack_nibbles.repack(queue, packed, layout, (buffer, words, scales))
+    else:
+        params = Params(rows_of(packed), buffer, words, words.size, n, layout.k_atoms)
+        queue.launch(Kernel(repack_words, Repack(codes)), blocks_for(words.size, queue.gpu), params)
+        if layout.span:
+            fill_fp32_scales(
+                queue, packed, codes.scale is None, codes.shortfall, scales, layout.spans * channels
+            )
+    if codes.has_bases:
+        fill_bases(queue, packed, scales.reinterpret((experts, channels)))
