@@ -46,6 +46,9 @@ class Backend(Protocol[Input, Output]):
     def dequantize(self, q: Packed, axis: int, out: Output) -> None:
         """Decode into an array whose blocks run along `axis`."""
 
+    def fake_quantize(self, x: Input, axis: int, method: Method, blocking: Blocking, out: Output) -> None:
+        """Do both."""
+
     @staticmethod
     def prepared_size(blocking: Blocking) -> int:
         """Return the bytes that `prepare` fills."""
@@ -62,6 +65,11 @@ class Backend(Protocol[Input, Output]):
 
         Groups on the host are checked int64 offsets. On a GPU they may be counts, and of any integer dtype.
         """
+
+    def multiply_quantizing(
+        self, x: Input, method: Method, blocking: Blocking, weights: Weights, out: Output
+    ) -> None:
+        """Quantise a matrix, and multiply it by one expert."""
 
     def run_experts(
         self,
@@ -82,3 +90,10 @@ class Backend(Protocol[Input, Output]):
 
 
 AnyBackend = Backend[Any, Any]
+
+
+def quantized(backend: AnyBackend, x: Any, axis: int, method: Method, blocking: Blocking) -> Packed:
+    """Return `x` quantised, in parts that last as long as the call."""
+    packed = Packed(blocking, *[backend.temporary(*part) for part in blocking.parts])
+    backend.quantize(x, axis, method, packed)
+    return packed

@@ -50,6 +50,8 @@ def trials(gpu: int | None) -> Iterator[tuple[str, Callable[[], Trial]]]:
         yield f"quantize {name}", functools.partial(_quantize, gpu, name)
         yield f"dequantize {name}", functools.partial(_dequantize, gpu, name)
         yield f"linear bfloat16 x {name}", functools.partial(_linear, gpu, (name, None), BFLOAT16)
+    for name in ("mxfp4", "nvfp4", "fp8"):
+        yield f"fake_quantize {name}", functools.partial(_fake_quantize, gpu, name)
     yield "linear float32 x mxfp4", functools.partial(_linear, gpu, ("mxfp4", None), FLOAT32)
     for w, x in _PAIRS:
         yield f"linear {x[0]} x {w[0]}{', in blocks' if x[1] else ''}", functools.partial(_linear, gpu, w, x)
@@ -130,6 +132,12 @@ def _quantize(gpu: int | None, name: str) -> Trial:
     }
     run = functools.partial(nf.quantize, _on(gpu, x), name)
     return Trial(run, lambda q: all(_equals(value)(getattr(q, part)) for part, value in parts.items()))
+
+
+def _fake_quantize(gpu: int | None, name: str) -> Trial:
+    x = _normal(ROWS, DEPTH)
+    run = functools.partial(nf.fake_quantize, _on(gpu, x), name)
+    return Trial(run, _equals(reference.dequantize(reference.quantize(x, name))))
 
 
 def _dequantize(gpu: int | None, name: str) -> Trial:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from numbafp4.arithmetic.swizzles import Layout
+from numbafp4.backend import quantized
 from numbafp4.blocking import Blocking, axis_last
 from numbafp4.cpu import dequantize, elements, gemm, modular, moe, packing, quantize, transposed
 from numbafp4.formats import ElementFormat
@@ -56,6 +57,9 @@ class CpuBackend:
     def dequantize(self, q: Packed, axis: int, out: Array) -> None:
         dequantize.dequantize(q[1:], q.blocking, out.transpose(axis_last(axis, out.ndim)))
 
+    def fake_quantize(self, x: Array, axis: int, method: Method, blocking: Blocking, out: Array) -> None:
+        self.dequantize(quantized(self, x, axis, method, blocking), axis, out)
+
     @staticmethod
     def prepared_size(blocking: Blocking) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in blocking.parts)
@@ -77,6 +81,11 @@ class CpuBackend:
     ) -> None:
         multiply = transposed.multiply_transposed if weights.is_transposed else gemm.multiply_grouped
         multiply(x, weights, groups, out, compute)
+
+    def multiply_quantizing(
+        self, x: Array, method: Method, blocking: Blocking, weights: Weights, out: Array
+    ) -> None:
+        self.multiply(quantized(self, x, 1, method, blocking), weights, None, Compute(), out)
 
     def run_experts(
         self,

@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 
 from numbafp4.arithmetic.swizzles import Layout
+from numbafp4.backend import quantized
 from numbafp4.blocking import Blocking, axis_last
 from numbafp4.formats import ElementFormat
 from numbafp4.kernels import moe
 from numbafp4.kernels.gemm import dispatch, repack
+from numbafp4.kernels.gemm.product import Tokens
 from numbafp4.kernels.gemm.read_back import read_back
 from numbafp4.kernels.modular import product as modular
 from numbafp4.kernels.quant import casts, convert
@@ -56,6 +58,12 @@ class GpuBackend:
     def dequantize(self, q: Packed, axis: int, out: DeviceArray) -> None:
         casts.dequantize(self.queue, self._resident_parts(q), axis, out)
 
+    def fake_quantize(self, x: View, axis: int, method: Method, blocking: Blocking, out: DeviceArray) -> None:
+        x, method = self._resident(x), self._resident_method(method)
+        source, target = self._block_axis_last(x, axis), self._block_axis_last(out, axis)
+        if not casts.fake_quantize(self.queue, source, method, blocking, target):
+            self.dequantize(quantized(self, x, axis, method, blocking), axis, out)
+
     @staticmethod
     def prepared_size(blocking: Blocking) -> int:
         return repack.size_of(blocking)
@@ -84,6 +92,16 @@ class GpuBackend:
         else:
             x = self._resident_parts(x) if isinstance(x, Packed) else x
             dispatch.multiply(self.queue, x, weights, groups, out, compute)
+
+    def multiply_quantizing(
+        self, x: View, method: Method, blocking: Blocking, weights: Weights, out: DeviceArray
+    ) -> None:
+        x, method, weights = self._resident(x), self._resident_method(method), weights.with_expert_axis()
+        is_decoded = dispatch.decodes_tokens(self.queue.gpu, blocking, weights)
+        if is_decoded and (found := casts.in_bfloat16(self.queue, x, method, blocking)):
+            dispatch.multiply(self.queue, Tokens(found[0], factors=found[1]), weights, None, out, Compute())
+        else:
+            self.multiply(quantized(self, x, 1, method, blocking), weights, None, Compute(), out)
 
     def run_experts(
         self,

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 
 from numbafp4.backend import AnyBackend
-from numbafp4.blocking import Blocking, axis_last, check_axis, check_block, check_flag
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
-from numbafp4.formats import BlockFormat, block_format
 from numbafp4.operands import Packed
-from numbafp4.ops.checks import float_dtype, numbers, type_name
-from numbafp4.ops.randomness import check_rounding, check_seed
+from numbafp4.ops.checks import float_dtype, type_name
+from numbafp4.ops.quantizer import Arrays, Options, Quantizer
+from numbafp4.ops.randomness import check_seed
 from numbafp4.quantized import QuantizedArray
-from numbafp4.rounding import Method, Rounding
 from numbafp4.runtime.context import on_two_devices
 from numbafp4.runtime.views import View
 
@@ -59,39 +57,25 @@ def quantize(
         A QuantizedArray whose parts are where `x` was, and the same kind of array.
     """
     options = (format, axis, recipe, block, hadamard, rounding, seed is not None, offset)
-    arrays = {"x": x, "random_bits": random_bits, "amax": amax}
+    arrays = {"x": x, "random_bits": random_bits, "amax": amax, "skip": None}
     return run(_plan_quantize, arrays, options, None, device, stream, check_seed(seed))
 
 
-def _plan_quantize(
-    x: Any,
-    random_bits: Any,
-    amax: Any,
-    format: Any,
-    axis: Any,
-    recipe: Any,
-    block: Any,
-    hadamard: Any,
-    rounding: str,
-    has_seed: bool,
-    offset: Any,
-) -> Plan:
-    format, shape = block_format(format), numbers(x, "x").view.shape
-    if not shape:
-        raise ValueError("x is a scalar, but quantize needs an axis to form blocks along")
-    axis, recipe = check_axis(axis, len(shape)), _check_recipe(recipe, format)
-    stored = tuple(shape[i] for i in axis_last(axis, len(shape)))
-    blocking = Blocking(format, stored, check_block(block, format), check_flag(hadamard, "hadamard"))
-    offset, draws = check_rounding(rounding, has_seed, offset, random_bits, stored)
-    if amax is not None:
-        _check_amax(amax, blocking)
+def _quantizer(x: Any, arguments: tuple) -> Quantizer:
+    count = len(Arrays._fields)
+    return Quantizer(x, Arrays(*arguments[:count]), Options(*arguments[count:]))
 
-    def work(backend: AnyBackend, x: View, bits: Any, amax: Any, *parts: View, seed: int = 0) -> None:
-        amax = _checked_values(amax) if isinstance(amax, np.ndarray) else amax
-        method = Method(recipe, Rounding(rounding, seed, offset, bits), amax)
-        backend.quantize(x, axis, method, Packed(blocking, *parts))
 
-    return Plan(blocking.parts, work, QuantizedArray._maker(blocking, axis), takes_seed=draws)
+def _plan_quantize(x: Any, *arguments: Any) -> Plan:
+    quantizer, count = _quantizer(x, arguments), len(Arrays._fields)
+    blocking, axis = quantizer.blocking, quantizer.axis
+
+    def work(backend: AnyBackend, x: View, *views: Any, seed: int = 0) -> None:
+        backend.quantize(
+            x, axis, quantizer.method(Arrays(*views[:count]), seed), Packed(blocking, *views[count:])
+        )
+
+    return Plan(blocking.parts, work, QuantizedArray._maker(blocking, axis), takes_seed=quantizer.draws)
 
 
 def dequantize(
@@ -112,11 +96,43 @@ def _plan_dequantize(q: Any, dtype: Any) -> Plan:
     return Plan([(q.shape, float_dtype(dtype))], lambda backend, q, out: backend.dequantize(q, axis, out))
 
 
-def fake_quantize(x: Any, format: Any, *, out: Any = None, **options: Any) -> Any:
-    """Return `dequantize(quantize(x, format, **options))` in `x`'s dtype, or in float32 for integers."""
-    dtype, placement = numbers(x, "x").view.dtype, {name: options.get(name) for name in ("device", "stream")}
-    dtype = np.dtype(np.float32) if dtype.kind in "iub" else dtype.newbyteorder("=")
-    return dequantize(quantize(x, format, **options), dtype=dtype, out=out, **placement)
+def fake_quantize(
+    x: Any,
+    format: Any,
+    *,
+    axis: int = -1,
+    recipe: str | None = None,
+    block: Any = None,
+    amax: Any = None,
+    hadamard: bool = False,
+    rounding: str = "nearest",
+    seed: int | None = None,
+    offset: int = 0,
+    random_bits: Any = None,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+    _skip: Any = None,
+) -> Any:
+    """Return `dequantize(quantize(x, format, ...))` in `x`'s dtype, or in float32 for integers.
+
+    On a GPU one kernel does both. `out` is as for `encode`, and the other arguments are `quantize`'s.
+    """
+    options = (format, axis, recipe, block, hadamard, rounding, seed is not None, offset)
+    arrays = {"x": x, "random_bits": random_bits, "amax": amax, "skip": _skip}
+    return run(_plan_fake_quantize, arrays, options, out, device, stream, check_seed(seed))
+
+
+def _plan_fake_quantize(x: Any, *arguments: Any) -> Plan:
+    quantizer = _quantizer(x, arguments)
+    dtype = x.view.dtype
+    dtype = np.dtype(np.float32) if dtype.kind in "iub" else float_dtype(dtype.newbyteorder("="))
+
+    def work(backend: AnyBackend, x: View, *views: Any, seed: int = 0) -> None:
+        method = quantizer.method(Arrays(*views[:-1]), seed)
+        backend.fake_quantize(x, quantizer.axis, method, quantizer.blocking, views[-1])
+
+    return Plan([(x.view.shape, dtype)], work, takes_seed=quantizer.draws)
 
 
 def stack(qs: Iterable[QuantizedArray], *, device: Any = None, stream: Any = None) -> QuantizedArray:
@@ -155,37 +171,3 @@ def _plan_stack(*qs: Any) -> Plan:
                 backend.copy(part, out[index : index + 1,])
 
     return Plan(blocking.parts, work, QuantizedArray._maker(blocking, qs[0].axis + 1))
-
-
-def _check_recipe(recipe: Any, format: BlockFormat) -> str:
-    if recipe is None:
-        return format.recipes[0]
-    if not isinstance(recipe, str) or recipe not in format.recipes:
-        raise ValueError(
-            f"{format.name} has no recipe {recipe!r}; it has {', '.join(map(repr, format.recipes))}"
-        )
-    return recipe
-
-
-def _check_amax(amax: Any, blocking: Blocking) -> None:
-    if not blocking.format.has_global_scale:
-        raise ValueError(f"amax is for the NVFP4 formats alone, not for {blocking.format.name}")
-    limit, matrices = numbers(amax, "amax"), blocking.shape[:-2]
-    shape = limit.view.shape
-    fits = len(shape) <= len(matrices) and all(
-        a in (1, b) for a, b in zip(shape[::-1], matrices[::-1], strict=False)
-    )
-    if not fits and limit.view.size != 1:
-        raise ValueError(
-            f"amax has shape {shape}, which does not broadcast to one for each matrix, {matrices}"
-        )
-
-
-def _checked_values(amax: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        values = amax.astype(np.float32).reshape(() if amax.size == 1 else amax.shape)
-        if not (usable := np.isfinite(values) & (values >= 0)).all():
-            raise ValueError(
-                f"amax holds {values[~usable][0]}, but it must be finite in float32 and not negative"
-            )
-    return values

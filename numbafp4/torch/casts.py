@@ -1,4 +1,4 @@
-"""What `quantize`, `dequantize`, `encode` and `decode` become while `torch.compile` traces them."""
+"""What the casts become while `torch.compile` traces them."""
 
 import json
 from collections.abc import Callable
@@ -11,23 +11,37 @@ import numbafp4 as nf
 from numbafp4.blocking import Blocking, axis_last, axis_restored, check_axis, check_block
 from numbafp4.formats import BLOCK_FORMATS, block_format
 from numbafp4.ops.checks import float_dtype
+from numbafp4.ops.quantizer import Arrays
 
 # Unseeded rounding differs in every call, so two calls must not be merged.
 RANDOM = (torch.Tag.nondeterministic_seeded,)
+_ARRAYS = [name.replace("skip", "_skip") for name in Arrays._fields]
 
 
 @torch.library.custom_op("numbafp4::quantize", mutates_args=(), tags=RANDOM)
 def _quantize(
-    x: Tensor, bits: Tensor | None, amax: Tensor | None, seed: int | None, offset: int, options: str
+    x: Tensor, arrays: list[Tensor | None], seed: int | None, offset: int, options: str
 ) -> list[Tensor]:
-    q = nf.quantize(
-        x, random_bits=bits, amax=amax, seed=_unsigned(seed), offset=offset, **json.loads(options)
-    )
+    given = {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
+    q = nf.quantize(x, seed=_unsigned(seed), offset=offset, **given, **json.loads(options))
     return [part.array for part in q._operands("q")]
 
 
+@torch.library.custom_op("numbafp4::fake_quantize", mutates_args=(), tags=RANDOM)
+def _fake_quantize(
+    x: Tensor, arrays: list[Tensor | None], seed: int | None, offset: int, options: str
+) -> Tensor:
+    given: dict[str, Any] = dict(zip(_ARRAYS, arrays, strict=True))
+    return nf.fake_quantize(x, seed=_unsigned(seed), offset=offset, **given, **json.loads(options))
+
+
+@_fake_quantize.register_fake
+def _(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=x.dtype if x.is_floating_point() else torch.float32)
+
+
 @_quantize.register_fake
-def _(x: Tensor, bits: Any, amax: Any, seed: Any, offset: Any, options: str) -> list[Tensor]:
+def _(x: Tensor, arrays: Any, seed: Any, offset: Any, options: str) -> list[Tensor]:
     record = json.loads(options)
     format, axis = block_format(record["format"]), check_axis(record["axis"], x.ndim)
     shape = tuple(x.shape[i] for i in axis_last(axis, x.ndim))
@@ -85,15 +99,34 @@ def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def quantize(x: Tensor, random_bits: Any, amax: Any, seed: int | None, *options: Any) -> nf.QuantizedArray:
-    format, axis, recipe, block, hadamard, rounding, _, offset = options
-    name = _name_of(format)
-    text = _json(format=name, axis=axis, recipe=recipe, block=block, hadamard=hadamard, rounding=rounding)
-    if isinstance(amax, int | float):
-        amax = torch.full((), amax, dtype=torch.float32, device=x.device)
-    parts = _quantize(
-        x.detach(), random_bits, amax if amax is None else amax.detach(), _signed(seed), offset, text
+def _quantizing(x: Tensor, arguments: tuple) -> tuple:
+    """Return an operator's arguments, from the other arrays, the seed and the options."""
+    seed, format, axis, recipe, block, hadamard, rounding, _, offset = arguments[len(_ARRAYS) :]
+    text = _json(
+        format=_name_of(format), axis=axis, recipe=recipe, block=block, hadamard=hadamard, rounding=rounding
     )
+    return (
+        x.detach(),
+        [_as_tensor(array, x) for array in arguments[: len(_ARRAYS)]],
+        _signed(seed),
+        offset,
+        text,
+    )
+
+
+def _as_tensor(array: Tensor | float | None, x: Tensor) -> Tensor | None:
+    if isinstance(array, int | float):
+        return torch.full((), array, dtype=torch.float32, device=x.device)
+    return None if array is None else array.detach()
+
+
+def fake_quantize(x: Tensor, *arguments: Any) -> Tensor:
+    return _fake_quantize(*_quantizing(x, arguments))
+
+
+def quantize(x: Tensor, *arguments: Any) -> nf.QuantizedArray:
+    _, format, axis, _, block, hadamard, *_ = arguments[len(_ARRAYS) :]
+    name, parts = _name_of(format), _quantize(*_quantizing(x, arguments))
     record, axis, q = BLOCK_FORMATS[str(name)], axis % x.ndim, object.__new__(nf.QuantizedArray)
     block = record.block if block is None else tuple(block) if isinstance(block, list) else block
     stored = tuple(x.shape[i] for i in axis_last(axis, x.ndim))
@@ -123,6 +156,7 @@ def decode(codes: Tensor, seed: None, format: Any, dtype: Any) -> Tensor:
 
 _TRACED: dict[str, Callable[..., Any]] = {
     "_plan_quantize": quantize,
+    "_plan_fake_quantize": fake_quantize,
     "_plan_dequantize": dequantize,
     "_plan_encode": encode,
     "_plan_decode": decode,

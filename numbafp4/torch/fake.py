@@ -8,38 +8,37 @@ from torch import Tensor, distributed
 import numbafp4 as nf
 from numbafp4.arithmetic.elements import RANDOM_BITS
 
-_GOLDEN_RATIO = 0x9E37  # in 16 bits
+# Each call starts at one of this many places in its rank's stream, so two calls almost never overlap.
+_PLACES = 1 << 56
 
 
-def quantize(x: Tensor, format: Any, **options: Any) -> nf.QuantizedArray:
-    """Do `numbafp4.quantize`. Unless told otherwise, random bits follow PyTorch's seed and the rank."""
-    width = RANDOM_BITS.get(options.get("rounding", "nearest"))
-    if width and options.get("seed") is None and options.get("random_bits") is None:
-        rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
-        if _is_recorded(x):
-            options["random_bits"] = _random_bits(x.movedim(options.get("axis", -1), -1), width, rank)
-        else:
-            options["seed"] = int(torch.randint(1 << 62, (), device="cpu")) + rank
-    # NumPy's view of a tensor fixes its storage's size for good, and FSDP frees weights by resizing theirs.
-    return nf.quantize(x.detach().clone() if x.is_cpu else x.detach(), format, **options)
+def rank() -> int:
+    """This is the seed of the stream, since ranks often share PyTorch's."""
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
 
 
-def _is_recorded(x: Tensor) -> bool:
-    """A graph would keep a seed, and repeat its bits at every replay."""
-    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+def draw_place(like: Tensor) -> Tensor:
+    """It stays on the device, so that a CUDA graph draws another at each replay."""
+    return torch.randint(_PLACES, (), device=like.device)
 
 
-def _random_bits(like: Tensor, width: int, rank: int) -> Tensor:
-    """Ranks often share a seed. An odd factor shuffles the numbers, so they stay uniform."""
-    numbers = torch.randint(1 << width, like.shape, dtype=torch.int32, device=like.device)
-    shuffled = numbers * ((2 * rank * _GOLDEN_RATIO + 1) % (1 << 15)) & ((1 << width) - 1)
-    return shuffled.to(torch.uint16 if width == 16 else torch.uint8)
+def readable(x: Tensor) -> Tensor:
+    """NumPy's view of a tensor fixes its storage's size, and FSDP frees weights by resizing theirs."""
+    return x.detach().clone() if x.is_cpu else x.detach()
+
+
+def rounded(x: Tensor, format: Any, **options: Any) -> Tensor:
+    """Do `numbafp4.fake_quantize`. Unless told otherwise, random bits follow PyTorch's seed and the rank."""
+    is_stochastic = RANDOM_BITS.get(options.get("rounding", "nearest"))
+    if is_stochastic and options.get("seed") is None and options.get("random_bits") is None:
+        options |= {"seed": rank(), "_skip": draw_place(x)}
+    return nf.fake_quantize(readable(x), format, **options)
 
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, format: Any, options: dict[str, Any]) -> Tensor:
-        return nf.dequantize(quantize(x, format, **options), dtype=x.dtype)
+        return rounded(x, format, **options)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -1,17 +1,18 @@
 """Choosing between the vectorized and the generic kernels, for encoding and quantising and their inverses."""
 
 import contextlib
+import dataclasses
 from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
 
-from numbafp4.arithmetic.floats import FLOAT32
+from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.recipes import recipe_for
 from numbafp4.blocking import Blocking, axis_last, axis_restored
 from numbafp4.device.ptx.architectures import ARCHITECTURES, HOPPER
 from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
-from numbafp4.formats import ElementFormat
+from numbafp4.formats import BlockFormat, ElementFormat
 from numbafp4.kernels import known_answers
 from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.quant import convert
@@ -22,9 +23,11 @@ from numbafp4.kernels.quant.generic import quantize as generic_quantize
 from numbafp4.kernels.quant.generic.elements import Rounder
 from numbafp4.kernels.quant.vectorized import dequantize as vectorized_dequantize
 from numbafp4.kernels.quant.vectorized import elements as vectorized_elements
+from numbafp4.kernels.quant.vectorized import fake
 from numbafp4.kernels.quant.vectorized import quantize as vectorized_quantize
 from numbafp4.kernels.quant.vectorized import rows as vectorized_rows
 from numbafp4.kernels.quant.vectorized.codec import RunDecoder, run_encoder
+from numbafp4.kernels.quant.vectorized.dequantize import RunReader
 from numbafp4.kernels.quant.vectorized.quantize import RunWriter
 from numbafp4.kernels.quant.vectorized.source import Source
 from numbafp4.kernels.quant.vectorized.tiles import ALIGNMENT, DTYPES, LARGEST, RUN, Stack, stack_of
@@ -150,6 +153,47 @@ def quantize(queue: Queue, x: DeviceArray, method: Method, out: Packed) -> None:
         vectorized_rows.quantize(queue, fast.stack, _read_as(x), fast.writer, rounding, out)
     else:
         vectorized_quantize.quantize(queue, *fast, rounding, amax, out)
+
+
+def fake_quantize(queue: Queue, x: DeviceArray, method: Method, blocking: Blocking, out: DeviceArray) -> bool:
+    """Quantise and decode in one kernel, and say whether one could. Both have the block axis last."""
+    target = stack_of(out)
+    if target is None or x.dtype != out.dtype or (blocking.block == "row" and target.transposed):
+        return False
+    if (fast := _vectorized(queue, x, blocking, method)) is None:
+        return False
+    reader = _reader(queue, blocking.format, blocking.hadamard)
+    spec = fake.RoundTiles(fast.source, fast.writer, reader, TileTransfer(out.dtype, target.transposed))
+    if blocking.block == "row":
+        fake.by_rows(queue, spec, (fast.stack, target), method.rounding)
+    else:
+        fake.by_tiles(queue, spec, (fast.stack, target), method.rounding, _amax(queue, method, blocking))
+    return True
+
+
+def in_bfloat16(
+    queue: Queue, x: DeviceArray, method: Method, blocking: Blocking
+) -> tuple[DeviceArray, DeviceArray | None] | None:
+    """Quantise a matrix to codes times one-byte scales, and any global scale, if one kernel can.
+
+    Rotated values stay rotated.
+    """
+    format, values = blocking.format, queue.temporary(x.shape, BFLOAT16)
+    if not (
+        format.scale and (target := stack_of(values)) and (fast := _vectorized(queue, x, blocking, method))
+    ):
+        return None
+    reader = _reader(queue, dataclasses.replace(format, has_global_scale=False), False)
+    spec = fake.RoundTiles(fast.source, fast.writer, reader, TileTransfer(BFLOAT16, False))
+    global_scale = queue.temporary((1, 1), FLOAT32) if format.has_global_scale else None
+    fake.by_tiles(
+        queue, spec, (fast.stack, target), method.rounding, _amax(queue, method, blocking), global_scale
+    )
+    return values, global_scale
+
+
+def _reader(queue: Queue, format: BlockFormat, hadamard: bool) -> RunReader:
+    return RunReader(format, hadamard, can_decode(format.element, _set_for_decoding(queue, format.element)))
 
 
 def dequantize(queue: Queue, q: Packed, axis: int, out: DeviceArray) -> None:

@@ -74,13 +74,14 @@ def row_address(x: Matrices, row: Int) -> Int:
 
 
 @dataclass(frozen=True)
-class QuantizeRows:
+class Rows:
+    """The start of a spec for a kernel whose blocks each quantise a row."""
+
     floats: FloatRun
     hadamard: bool
     threads: int
     writer: RunWriter
     overlap: Overlap
-    targets: Any = InOrder()
 
     @property
     def launch_config(self) -> LaunchConfig:
@@ -98,6 +99,11 @@ class QuantizeRows:
     def load(self, start: Int, column: Int) -> tuple:
         values = self.floats.load(start + column * self.floats.dtype.itemsize)
         return rotate(values) if self.hadamard else values
+
+
+@dataclass(frozen=True)
+class QuantizeRows(Rows):
+    targets: Any = InOrder()
 
 
 def threads_for(columns: int) -> int:
