@@ -12,52 +12,45 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 import numbafp4 as nf
-from numbafp4.arithmetic.hadamard import SIGNS
 from numbafp4.blocking import HADAMARD_SIZE
+from numbafp4.ops.rounded_product import rounded_product
 from numbafp4.torch.adopted import LLAMA_4
-from numbafp4.torch.casts import RANDOM
-from numbafp4.torch.fake import quantize
+from numbafp4.torch.fake import draw_place, rank, readable
 from numbafp4.torch.functional import autocast_dtype
 from numbafp4.torch.recipes import Recipe
 from numbafp4.torch.routing import Routing
 from numbafp4.torch.surgery import Survey
+from numbafp4.torch.tracing import is_watched
 
 # For each of the three products, its two operands as JSON, since an operator takes no records.
 Products = tuple[str, ...]
 
 
-@torch.library.custom_op("numbafp4::recipe_product", mutates_args=(), tags=RANDOM)
-def _product(a: Tensor, b: Tensor, operands: str, dtype: torch.dtype) -> Tensor:
+def _multiplied(a: Tensor, b: Tensor, place: Tensor | None, operands: str, dtype: torch.dtype) -> Tensor:
     """Return `a @ b.T`. Two quantised operands are multiplied as they are, with no further rounding."""
     if not (a.numel() and b.numel()):
         return a.new_zeros((len(a), len(b)), dtype=dtype)
-    options = json.loads(operands)
-    rotates = [each.pop("hadamard") for each in options if each]
-    a, b = (_rotated(a), _rotated(b)) if any(rotates) else (a, b)
-    pair = [quantize(v, **each) if each else v for v, each in zip((a, b), options, strict=True)]
-    if all(options):
-        return nf.linear(*pair, dtype=dtype, device=None if a.is_cuda else "cpu")
-    a, b = (values.float() if isinstance(values, Tensor) else nf.dequantize(values) for values in pair)
+    if excess := a.shape[1] % HADAMARD_SIZE:  # zeros change no scale or sum, and the fast casts need them
+        a, b = (functional.pad(values, (0, HADAMARD_SIZE - excess)) for values in (a, b))
+    if all(options := _parsed(operands)):
+        return rounded_product(readable(a), readable(b), operands, dtype, rank(), place)
+    draws = {} if place is None else {"seed": rank(), "_skip": place}
+    a, b = (
+        nf.fake_quantize(readable(values).float(), **own, **draws) if own else values.float()
+        for values, own in zip((a, b), options, strict=True)
+    )
     with torch.autocast(a.device.type, enabled=False):
         return (a @ b.T).to(dtype)
 
 
-_product.register_fake(lambda a, b, _, dtype: a.new_empty((a.shape[0], b.shape[0]), dtype=dtype))
+_parsed = cache(json.loads)
+_operator = torch.library.custom_op("numbafp4::recipe_product", _multiplied, mutates_args=())
+_operator.register_fake(lambda a, b, _, __, dtype: a.new_empty((a.shape[0], b.shape[0]), dtype=dtype))
 
 
-def _rotated(values: Tensor) -> Tensor:
-    """TransformerEngine rounds these to their own dtype, where `hadamard=True` would keep float32."""
-    padded = functional.pad(values, (0, -values.shape[1] % HADAMARD_SIZE))
-    with torch.autocast(values.device.type, enabled=False):
-        return (padded.reshape(-1, HADAMARD_SIZE) @ _hadamard(values.dtype, values.device)).view(padded.shape)
-
-
-@cache
-def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
-    rows = [
-        [sign * (-1) ** (i & j).bit_count() / 4 for j in range(HADAMARD_SIZE)] for i, sign in enumerate(SIGNS)
-    ]
-    return torch.tensor(rows, dtype=dtype, device=device)
+def _product(a: Tensor, b: Tensor, operands: str, dtype: torch.dtype) -> Tensor:
+    place = draw_place(a) if '"rounding": "stochastic' in operands else None
+    return (_operator if is_watched(a, b) else _multiplied)(a, b, place, operands, dtype)
 
 
 class _Multiply(torch.autograd.Function):
@@ -71,6 +64,7 @@ class _Multiply(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, w), (_, dgrad, wgrad) = ctx.saved_tensors, ctx.products
+        dy = dy.contiguous()
         dx = _product(dy, w.T, dgrad, x.dtype) if ctx.needs_input_grad[0] else None
         dw = _product(dy.T, x.T, wgrad, w.dtype) if ctx.needs_input_grad[1] else None
         return dx, dw, None

@@ -9,13 +9,15 @@ from numbafp4.arithmetic.recipes import recipe_for
 from numbafp4.arithmetic.swizzles import LAYOUTS
 from numbafp4.device.ptx.architectures import ARCHITECTURES
 from numbafp4.device.ptx.convert import can_decode
+from numbafp4.kernels.gemm import repack_nibbles
+from numbafp4.kernels.gemm.layout import Codes
 from numbafp4.kernels.grid import Overlap
 from numbafp4.kernels.quant import convert
 from numbafp4.kernels.quant.generic import dequantize, elements, hadamard, maxima, packing, quantize, swizzle
 from numbafp4.kernels.quant.vectorized import dequantize as fast_dequantize
 from numbafp4.kernels.quant.vectorized import elements as fast_elements
+from numbafp4.kernels.quant.vectorized import fake, rows
 from numbafp4.kernels.quant.vectorized import quantize as fast_quantize
-from numbafp4.kernels.quant.vectorized import rows
 from numbafp4.kernels.quant.vectorized.codec import RunDecoder, run_encoder
 from numbafp4.kernels.quant.vectorized.source import Source, survey
 from numbafp4.kernels.quant.vectorized.tiles import LARGEST
@@ -152,6 +154,21 @@ def test_every_recipe(name, recipe, architecture):
         assembled(dequantize_kernel(BFLOAT16, format, False, architecture), architecture)
         assembled(Kernel(quantize.choose_scales, quantize.ChooseScales(BFLOAT16, own.recipe)), architecture)
         assembled(Kernel(dequantize.dequantize_values, dequantize.Dequantize(format, BFLOAT16)), architecture)
+
+
+@pytest.mark.parametrize("architecture", usually("sm_90a"))
+def test_the_kernels_of_training(architecture):
+    own, overlap = writer(NVFP4, "te", "stochastic", architecture), Overlap.on(architecture)
+    floats, reader = TileTransfer(BFLOAT16, False), fast_dequantize.RunReader(NVFP4, False, False)
+    for function, spec in (
+        (fake.round_tiles, fake.RoundTiles(Source(floats, overlap, 1, 16), own, reader, floats)),
+        (fake.round_rows, fake.RoundRows(FloatRun(BFLOAT16, 16), False, 128, own, overlap, reader)),
+        (
+            repack_nibbles.repack_atoms,
+            repack_nibbles.RepackAtoms(Codes(E2M1, NVFP4.scale, 16), True, overlap),
+        ),
+    ):
+        assert " 0 bytes spill stores" in assembled(Kernel(function, spec), architecture)[2]
 
 
 def test_loops_that_index_tuples_are_unrolled_whole():

@@ -106,7 +106,7 @@ def test_random_bits_follow_the_seed(compiles):
 @pytest.mark.gpu
 def test_each_replay_of_a_graph_has_new_bits():
     x, graph = inputs(64, "cuda")[0], torch.cuda.CUDAGraph()
-    nft.fake_quantize(x, "nvfp4", rounding="stochastic", random_bits=torch.zeros_like(x).to(torch.uint16))
+    nft.fake_quantize(x, "nvfp4", rounding="stochastic")
     with torch.cuda.graph(graph):
         y = nft.fake_quantize(x, "nvfp4", rounding="stochastic")
     graph.replay()

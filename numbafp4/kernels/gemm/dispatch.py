@@ -8,6 +8,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
+from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.architectures import ARCHITECTURES, DESKTOP_BLACKWELL, HOPPER
 from numbafp4.device.ptx.mma import BF16
 from numbafp4.kernels import known_answers
@@ -15,7 +16,7 @@ from numbafp4.kernels.gemm import gemv_launch, repack, simt, sm80_launch, sm90_l
 from numbafp4.kernels.gemm.e5m2_decoder import W4A8
 from numbafp4.kernels.gemm.epilogues import FLOAT_DTYPES
 from numbafp4.kernels.gemm.gemv_tiles import GemvTile
-from numbafp4.kernels.gemm.layout import WARP_N, layout_of
+from numbafp4.kernels.gemm.layout import WARP_N, Layout, layout_of
 from numbafp4.kernels.gemm.plan import EPILOGUES, plan_for
 from numbafp4.kernels.gemm.product import Choices, Product, Tokens
 from numbafp4.kernels.gemm.simt import SimtTile
@@ -31,6 +32,7 @@ from numbafp4.runtime.queue import GPU, Queue
 from numbafp4.runtime.views import DeviceArray, View
 
 Tile = Sm90Tile | Sm80Tile | GemvTile | SimtTile
+Activations = DeviceArray | Packed | Tokens
 
 # Each run of a host `x` starts the copying threads again, which can take over a millisecond.
 _RUN_BYTES = 128 << 20
@@ -68,11 +70,17 @@ def family_for(gpu: GPU, compute_dtype: np.dtype) -> Any:
     return _forced.get().family or (sm90_launch if gpu.architecture in HOPPER else sm80_launch)
 
 
-def family_of(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Compute) -> Any:
+def family_of(gpu: GPU, x: Activations, weights: Weights, compute: Compute) -> Any:
     blocking, is_transposed = weights.blocking, weights.is_transposed
     layout = transposed_layout(blocking) if is_transposed else layout_of(blocking)
     is_usual = blocking.shape[-1 - is_transposed] and layout and tokens.suits_tensor_cores(x, layout)
     return family_for(gpu, compute.dtype) if is_usual else simt
+
+
+def decodes_tokens(gpu: GPU, x: Blocking, weights: Weights) -> bool:
+    """Say whether tensor cores would take these quantised tokens as bfloat16."""
+    types = tokens.multiply_for(x, layout_of(weights.blocking).codes, first_use.usable_architecture(gpu))
+    return types == BF16 and family_of(gpu, Packed(x, None, None), weights, Compute()) is not simt
 
 
 def can_fuse(gpu: GPU, x: DeviceArray | Packed, weights: Weights, compute: Compute, activation: str) -> bool:
@@ -117,7 +125,7 @@ def _prefers_gemv(family: Any, rows: int, weights: Weights, compute: Compute) ->
 
 def multiply(
     queue: Queue,
-    x: DeviceArray | Packed,
+    x: Activations,
     weights: Weights,
     groups: View | None,
     out: DeviceArray,
@@ -133,27 +141,24 @@ def multiply(
     """
     if not out.nbytes:
         return
-    blocking, bias, prepared = weights.blocking, weights.bias, _prepared(queue, weights)
-    layout, fp32_scales, (_, n, k) = layout_of(blocking), None, blocking.shape
-    n, k = (k, n) if weights.is_transposed else (n, k)
-    if compute.is_fp8 and k and not isinstance(x, Packed):
-        x = tokens.in_fp8(queue, x, blocking.hadamard and not weights.is_transposed)
-    family = family_of(queue.gpu, x, weights, compute)
-    if weights.is_transposed and family is not simt and (swapped := transposed_layout(blocking)):
-        layout, fp32_scales = (
-            swapped,
-            transposed_scales(queue, prepared, layout, swapped) if layout.span else None,
-        )
+    blocking, prepared, is_transposed = weights.blocking, _prepared(queue, weights), weights.is_transposed
+    n, k = blocking.shape[:0:-1] if is_transposed else blocking.shape[1:]
+    if compute.is_fp8 and k and isinstance(x, DeviceArray):
+        x = tokens.in_fp8(queue, x, blocking.hadamard and not is_transposed)
+    family, rotates_sums = family_of(queue.gpu, x, weights, compute), is_transposed and blocking.hadamard
     operand = _tokens_for(queue, family, x, weights, compute)._replace(order=order)
-    resident = [None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, bias)]
-    rows, rotates_sums = out.size // out.shape[-1], weights.is_transposed and blocking.hadamard
+    groups, bias = (
+        None if part is None else contiguous(queue, queue.resident(part)) for part in (groups, weights.bias)
+    )
     is_direct = (family is simt or out.dtype in FLOAT_DTYPES) and not rotates_sums
-    sums = out if is_direct else queue.temporary(out.shape, FLOAT32)
+    sums, rows = out if is_direct else queue.temporary(out.shape, FLOAT32), out.size // out.shape[-1]
     if sums is not out:
         copy(queue, out, sums)  # for the rows that no expert has
     product = Product(
-        operand, prepared, layout, resident[0], resident[1], sums, rows, n, k, activation, compute, choices
-    )._replace(is_transposed=weights.is_transposed, fp32_scales=fp32_scales)
+        operand, prepared, layout_of(blocking), groups, bias, sums, rows, n, k, activation, compute, choices
+    )
+    if is_transposed:
+        product = _transposed(queue, product, None if family is simt else transposed_layout(blocking))
     is_gemv = choices or (gemv_launch.can_serve(product) and _prefers_gemv(family, rows, weights, compute))
     launch(queue, gemv_launch if is_gemv else family, product)
     if rotates_sums:
@@ -162,10 +167,18 @@ def multiply(
         copy(queue, sums, out)
 
 
-def _tokens_for(
-    queue: Queue, family: Any, x: DeviceArray | Packed, weights: Weights, compute: Compute
-) -> Tokens:
+def _transposed(queue: Queue, product: Product, swapped: Layout | None) -> Product:
+    """`simt` reads the stored layout, and the other kernels a `swapped` one."""
+    if swapped is None:
+        return product._replace(is_transposed=True)
+    scales = transposed_scales(queue, product.weights, product.layout, swapped) if swapped.span else None
+    return product._replace(is_transposed=True, layout=swapped, fp32_scales=scales)
+
+
+def _tokens_for(queue: Queue, family: Any, x: Activations, weights: Weights, compute: Compute) -> Tokens:
     blocking, codes = weights.blocking, layout_of(weights.blocking).codes
+    if isinstance(x, Tokens):
+        return x
     if not isinstance(x, Packed):
         values = tokens.rotated(queue, x) if blocking.hadamard and not weights.is_transposed else x
         is_ready = family is not simt or values.dtype == BFLOAT16

@@ -22,7 +22,7 @@ from numbafp4.runtime.queue import Queue
 from numbafp4.runtime.views import DeviceArray
 
 
-def suits_tensor_cores(x: DeviceArray | Packed, layout: Layout) -> bool:
+def suits_tensor_cores(x: DeviceArray | Packed | Tokens, layout: Layout) -> bool:
     """Say whether all float32 scales change only where a kernel can apply them to its sums."""
     x_span = span_of(x.blocking) if isinstance(x, Packed) and not x.blocking.format.scale else 0
     return {x_span, layout.span} <= {0, FP32_SCALE_SPAN, WHOLE}
