@@ -41,6 +41,16 @@ _QUANTIZED = [
     ("nvfp4", {}),
     ("fp8", {}),
 ]
+_FAKED = [
+    *[
+        (name, options | extra)
+        for name, options in (("mxfp8", {}), ("mxfp4", {}), ("nvfp4", _AMAX))
+        for extra in ({}, _STOCHASTIC, {"hadamard": True})
+    ],
+    ("nvfp4", _AMAX | {"block": (16, 16)}),
+    ("fp8", {"block": 128}),
+    ("nvfp4", {}),
+]
 _CHECKED = 16
 
 
@@ -97,6 +107,11 @@ def cases(x: torch.Tensor) -> Iterator[Case]:
             _host(call()[:_CHECKED]), reference.dequantize(reference.quantize(head, format))
         )
         yield Case(f"dequantize {format} to float32", call, wide.nbytes + q.nbytes)
+    for format, options in _FAKED:
+        call = functools.partial(nf.fake_quantize, x, format, out=out, **options)
+        values = reference.dequantize(reference.quantize(head, format, **options)).astype(ml_dtypes.bfloat16)
+        np.testing.assert_array_equal(_host(call()[:_CHECKED]), values.astype(np.float32))
+        yield Case(f"fake_quantize {_label(format, options)}", call, 2 * x.nbytes)
 
 
 def main() -> None:

@@ -34,6 +34,12 @@ def microseconds(calls: Sequence[Callable[[], object]]) -> float:
     return statistics.median(_elapsed(graph.replay, _REPLAYS)) / (rounds * len(calls))
 
 
+def eager_microseconds(call: Callable[[], object]) -> float:
+    """Return the median time of a call in a burst with no graph, where a slow host would show."""
+    time.sleep(_REST_SECONDS)
+    return statistics.median(_elapsed(call, _REPLAYS))
+
+
 def _elapsed(work: Callable[[], object], times: int) -> list[float]:
     events = [
         (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(times)
