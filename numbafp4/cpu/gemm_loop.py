@@ -167,21 +167,21 @@ class _OneRow:
         data, channels, scales, lines, any_width, gains, table = weights
         decoder = self.decoder
         width, acc = decoder.known_width or any_width, registers(_TILE_CHANNELS, FLOATS)
+        run, blocks = decoder.run, decoder.run // (decoder.known_width or LANES)
         for j in unrolled(_TILE_CHANNELS):
             acc[j] = broadcast(np.float32(0))
-        for block in range(start // width, ceil_div(end, width)):
-            factors = tuple(
-                decoder.scale_at(scales, lines[j], block, gains[j][0], table)
-                for j in unrolled(_TILE_CHANNELS)
-            )
-            begin = block * width if decoder.known_width else max(block * width, start)
-            count = width if decoder.known_width else min(block * width + width, end) - begin
-            for vector in range(count // LANES):
-                column = begin + vector * LANES
-                tokens = load(x, column, LANES)
+        for step in range(start // (width * blocks), ceil_div(end, width * blocks)):
+            begin = step * run if decoder.known_width else max(step * width, start)
+            count = run if decoder.known_width else min(step * width + width, end) - begin
+            for column in range(begin, begin + count, run):
                 for j in unrolled(_TILE_CHANNELS):
-                    values = decoder.decode(data, channels[j] * data.shape[1], column, factors[j])
-                    acc[j] = multiply_add(tokens, values, acc[j])
+                    factors = tuple(
+                        decoder.scale_at(scales, lines[j], step * blocks + i, gains[j][0], table)
+                        for i in unrolled(blocks)
+                    )
+                    values = decoder.decode_run(data, channels[j] * data.shape[1], column, factors)
+                    for i in unrolled(run // LANES):
+                        acc[j] = multiply_add(load(x, column + i * LANES, LANES), values[i], acc[j])
         for j in unrolled(_TILE_CHANNELS):
             totals[0, top + j] += lane_sum(acc[j])
 
@@ -208,7 +208,7 @@ def _multiply(
     panel, room, rests = memory, memory[height * _PANEL_PITCH :], memory[(height + 1) * _PANEL_PITCH :]
     totals = np.zeros((len(x), ceil_div(channels, _TILE_CHANNELS) * _TILE_CHANNELS), np.float32)
     rests[:] = 1
-    is_fused = len(x) == 1 and k > 0 and k % (decoder.known_width or LANES) == 0 and width % LANES == 0
+    is_fused = len(x) == 1 and k > 0 and k % decoder.run == 0 and width % LANES == 0
     if is_fused:
         one_row.multiply(staged, (data, scales, width, first, rows_per_scale), outer, totals, rests)
     for top in range(0, 0 if is_fused else channels, height):

@@ -272,6 +272,39 @@ def look_up(_: Any, table: Any, indices: Any) -> Any:
     )
 
 
+@functools.cache
+def nibble_decoder(values: tuple[int, ...]) -> Any:
+    """Make `decode(array, index)`, which gives 32 codes of 4 bits as four vectors. It needs AVX2.
+
+    `values` has each code's bfloat16 bits. Shuffles within halves of a register are cheaper than `look_up`.
+    """
+    octets, pairs = _vector(_I8, 32), _vector(ir.IntType(16), 16)
+
+    def interleaved(builder: Any, a: Any, b: Any, is_upper: int) -> Any:
+        count = a.type.count
+        starts = (half * count // 2 + is_upper * count // 4 for half in range(2))
+        order = [start + i + side for start in starts for i in range(count // 4) for side in (0, count)]
+        return builder.shuffle_vector(a, b, _vector(_I32, count)(order))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> Any:
+        source = _address(context, builder, signature.args[0], *arguments)
+        loaded = builder.load(builder.bitcast(source, _vector(_I8, 16).as_pointer()), align=1)
+        # Each half of the register takes the codes of its own four lanes.
+        order = [4 * vector + 2 * half + i for half in range(2) for vector in range(4) for i in range(2)]
+        spread = builder.zext(_shuffled_bytes(builder, loaded, order), pairs)
+        codes = builder.and_(builder.or_(spread, builder.shl(spread, pairs([4] * 16))), pairs([0x0F0F] * 16))
+        low, high = (
+            _call(builder, "llvm.x86.avx2.pshuf.b", octets, octets(table * 2), builder.bitcast(codes, octets))
+            for table in ([value & 0xFF for value in values], [value >> 8 for value in values])
+        )
+        halves = [builder.bitcast(interleaved(builder, low, high, i), pairs) for i in range(2)]
+        words = [interleaved(builder, pairs(None), halves[i // 2], i % 2) for i in range(4)]
+        floats = [builder.bitcast(word, _vector(ir.FloatType())) for word in words]
+        return context.make_tuple(builder, signature.return_type, floats)
+
+    return intrinsic(lambda _, array, index: (types.UniTuple(FLOATS, 4)(array, types.intp), generate))
+
+
 @intrinsic
 def lane_numbers(_: Any) -> Any:
     return INTS(), lambda *_: _vector(_I32)(list(range(LANES)))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.elements import decoder
+from numbafp4.arithmetic.floats import to_bfloat16
 from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Float, bits_of, ceil_div, float_of, multiply
 from numbafp4.blocking import Blocking
@@ -17,9 +18,10 @@ from numbafp4.cpu.lanes import (
     lane_numbers,
     load,
     look_up,
+    nibble_decoder,
     store,
 )
-from numbafp4.device.specialise import device
+from numbafp4.device.specialise import device, unrolled
 from numbafp4.formats import BlockFormat
 
 # Blocks of these widths get loops of their own.
@@ -31,6 +33,25 @@ class RowDecoder:
     format: BlockFormat
     known_width: int  # the block's, or 0 if only the call knows it
     is_whole: bool  # one float32 scale serves a whole row, and the caller applies it
+
+    @property
+    def run(self) -> int:
+        """The weights that `decode_run` takes at once."""
+        has_shuffles = HAS_LOOK_UP and LANES == 8 and self.format.element.bits == 4
+        return 32 if has_shuffles and self.known_width else self.known_width or LANES
+
+    @property
+    def decode_nibbles(self) -> Any:
+        return nibble_decoder(tuple(to_bfloat16(decoder(self.format.element)(np.arange(16))).tolist()))
+
+    @device
+    def decode_run(self, data: Any, row_start: int, column: int, scales: tuple) -> tuple:
+        """Return its vectors of weights, given the scale of each of its blocks."""
+        vectors, share = self.run // LANES, (self.known_width or LANES) // LANES
+        if vectors == 4 and HAS_LOOK_UP and self.format.element.bits == 4:
+            values = self.decode_nibbles(data, row_start + (column >> 1))
+            return tuple(multiply(values[i], scales[i // share]) for i in unrolled(4))
+        return tuple(self.decode(data, row_start, column + i * LANES, scales[0]) for i in unrolled(vectors))
 
     @device
     def decode(self, data: Any, row_start: int, column: int, scale: Float) -> Float:
