@@ -28,6 +28,7 @@ _BYTES = np.dtype(np.uint8)
 class Found(NamedTuple):
     repeat: Repeat
     size: int  # in the cache
+    bind: Any = None
 
 
 def repeat_of(plan: Plan, arguments: Arguments, out: Operand | None, context: CallContext) -> Found | None:
@@ -38,7 +39,7 @@ def repeat_of(plan: Plan, arguments: Arguments, out: Operand | None, context: Ca
     if None not in devices and not context.is_synchronised:
         with contextlib.suppress(TypeError):  # The work cannot be recorded, or will raise this again.
             replay = _Replay(plan, arguments, out, context.library, queue)
-            return Found(replay.repeat, replay.size)
+            return Found(replay.repeat, replay.size, replay.bind)
     return None
 
 
@@ -139,6 +140,29 @@ class _Replay:
             return plan.wrap(*results)
         self._out_library.mark_written(out)
         return out
+
+    def bind(self, others: list[Any]) -> Callable[[int], Any] | None:
+        """Fix the addresses of all operands but the first, for a plan with one plain result and no seed."""
+        from numbafp4.device.ptx.architectures import BLACKWELL
+
+        if self._needs_queue or self._gpu.architecture in BLACKWELL:  # where the environment has a say
+            return None
+        launch, (make,), make_scratch = self._launch, self._makers, self._make_scratch
+        address, current_stream, ordinal = (
+            self._library.address,
+            self._library.current_stream,
+            self._gpu.ordinal,
+        )
+
+        def repeat(first: int) -> Any:
+            result, scratch = make(), make_scratch and make_scratch()
+            launch(
+                current_stream(result, ordinal),
+                [first, *others, address(result), make_scratch and address(scratch)],
+            )
+            return result
+
+        return repeat
 
     def _refuses(self, out: Any, values: list[Any]) -> bool:
         """Make the two checks of `out` that its plan's key does not settle."""

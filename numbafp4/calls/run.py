@@ -16,6 +16,7 @@ from numbafp4.runtime.devices import usable_gpu
 class _Entry(NamedTuple):
     plan: Plan
     repeat: Repeat | None = None
+    bind: Any = None
 
 
 def run(
@@ -37,21 +38,9 @@ def run(
         from numbafp4.torch import casts
 
         return casts.run(run, planner, arrays, options, out, device, stream, seed)
-    # The types tell apart options that are equal but are checked differently, such as 1, 1.0 and True.
-    key: Any = [planner, device, options, *map(type, options)]
     values: list[Any] = []
     try:
-        if tuple in key:
-            key.append(repr(options))
-        for array in arrays.values():
-            if array is None:
-                key.append(None)
-                values.append(None)
-            else:
-                key.append(IDENTIFIERS[type(array)](array, values))
-        if out is not None:
-            key.append(IDENTIFIERS[type(out)](out, values))
-        entry = plan_cache.current.get().get(key := tuple(key))
+        entry = plan_cache.current.get().get(key := _key_of(planner, arrays, options, out, device, values))
     except (TypeError, ValueError, RuntimeError):  # If an argument is wrong, the checks will say how.
         key = entry = None
     if entry is not None and entry.repeat is not None:
@@ -71,10 +60,34 @@ def run(
     with CallContext(call.operands, device, stream, plan.stays) as context:
         target = context.checked_out(out, *plan.results[0])
         if is_kept and (found := repeat_of(plan, call.arguments, target, context)):
-            plan_cache.current.get().keep(key, _Entry(plan, found.repeat), found.size)
+            plan_cache.current.get().keep(key, _Entry(plan, found.repeat, found.bind), found.size)
             if (result := found.repeat(values, arrays, out, stream, seed)) is not None:
                 return result
         return call.run_in(context, target)
+
+
+def _key_of(planner: Any, arrays: dict[str, Any], options: tuple, out: Any, device: Any, values: list) -> Any:
+    """Identifying the arrays also fills `values`."""
+    # The types tell apart options that are equal but are checked differently, such as 1, 1.0 and True.
+    key = [planner, device, options, *map(type, options)]
+    if tuple in key:
+        key.append(repr(options))
+    for array in arrays.values():
+        if array is None:
+            key.append(None)
+            values.append(None)
+        else:
+            key.append(IDENTIFIERS[type(array)](array, values))
+    if out is not None:
+        key.append(IDENTIFIERS[type(out)](out, values))
+    return tuple(key)
+
+
+def bound_to(planner: Any, arrays: dict[str, Any], options: tuple) -> Callable[[int], Any] | None:
+    """Return a function that repeats a GPU call that has run, given only its first array's new address."""
+    values: list[Any] = []
+    entry = plan_cache.current.get().get(_key_of(planner, arrays, options, None, None, values))
+    return entry and entry.bind and entry.bind(values[1:])
 
 
 class _Call(NamedTuple):

@@ -1,7 +1,8 @@
 """The grouped product on the CPU, straight from packed weights: cutting it into tasks for the threads."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -61,7 +62,7 @@ class _Multiplier:
             return team.start, threads, ceil_div(n, shares * _SHARE_STEP) * _SHARE_STEP
         return (0, 1, n) if rows <= self.most_rows else None
 
-    def run(
+    def arguments(
         self,
         x: np.ndarray,
         parts: tuple,
@@ -69,12 +70,12 @@ class _Multiplier:
         out: np.ndarray,
         first: int,
         sharing: tuple,
-    ) -> None:
-        """Fill the columns of `out` from `first` on. `parts` and `bias` are cut down to those channels."""
+    ) -> tuple:
+        """Return the loop's, to fill `out` from column `first`. `parts` and `bias` start there too."""
         (data, scales, outer), (start, threads, share) = parts, sharing
         if (number := _X_NUMBERS.get(x.dtype)) is None or not x.flags.c_contiguous:
             x, number = read_only(x, FLOAT32), 0
-        self.loop(
+        return (
             x.view(_BYTE),
             _contiguous(data),
             _contiguous(scales) if scales.itemsize == 1 else _contiguous(scales, FLOAT32).view(_BYTE),
@@ -124,6 +125,34 @@ def tokens_of(x: np.ndarray | Packed, rotates: bool, compute: Compute) -> np.nda
     return values
 
 
+def as_one_call(
+    x: np.ndarray, weights: Packed, bias: np.ndarray | None, out: np.ndarray, compute: Compute
+) -> Callable[[], None] | None:
+    """Return a function that repeats a dense product on these very arrays, if none of them needs copying."""
+    blocking, (n, k) = weights.blocking, weights.blocking.shape[-2:]
+    are_direct = all(
+        part.flags.c_contiguous for part in (*weights.parts, x, out, _NO_BIAS if bias is None else bias)
+    )
+    if (
+        compute.is_fp8
+        or not are_direct
+        or x.dtype not in _X_NUMBERS
+        or (bias is not None and bias.dtype != FLOAT32)
+    ):
+        return None
+    multiplier = _Multiplier(blocking, True, compute)
+    if not (k and n and (sharing := multiplier.sharing(out.size // n, n))):
+        return None
+    *arrays, outer, sizes = multiplier.arguments(
+        x.reshape(-1, k), weights[1:], bias, out.reshape(-1, n), 0, sharing
+    )
+    # This skips the look-up by types. It reads an array that is given for a number anew in every call.
+    (loop,) = multiplier.loop.overloads.values()
+    return functools.partial(
+        loop.entry_point, *arrays, outer if weights.global_scale is None else weights.global_scale, sizes
+    )
+
+
 def multiply_grouped(
     x: np.ndarray | Packed,
     weights: Weights,
@@ -144,7 +173,7 @@ def multiply_grouped(
     if out.ndim != 2:
         values, out = values.reshape(out.size // n, k), out.reshape(-1, n)
     if offsets is None and packed.data.ndim == 2 and (sharing := multiplier.sharing(len(out), n)):
-        multiplier.run(values, packed[1:], bias, out, 0, sharing)
+        multiplier.loop(*multiplier.arguments(values, packed[1:], bias, out, 0, sharing))
         return
     _, data, scales, global_scale = cast(Packed, weights.with_expert_axis().stored)
     biases, height = None if bias is None else np.broadcast_to(bias, (experts, n)), multiplier.rows_per_scale
@@ -159,6 +188,8 @@ def multiply_grouped(
         )
         own_bias = None if biases is None else biases[expert, channels]
         parts = data[expert, channels], scales[expert, lines], outer
-        multiplier.run(values[rows], parts, own_bias, out[rows], channels.start, (0, 1, n))
+        multiplier.loop(
+            *multiplier.arguments(values[rows], parts, own_bias, out[rows], channels.start, (0, 1, n))
+        )
 
     for_each(run, _tasks(np.array([0, len(out)]) if offsets is None else offsets, blocking))

@@ -28,8 +28,8 @@ class PlanCache(dict[Hashable, Any]):
         self.used += size
 
 
-_shared = PlanCache()
-current: ContextVar[PlanCache] = ContextVar("plans", default=_shared)
+SHARED = PlanCache()
+current: ContextVar[PlanCache] = ContextVar("plans", default=SHARED)
 
 
 @contextlib.contextmanager
@@ -44,4 +44,4 @@ def overridden(setting: ContextVar[Value], value: Value) -> Iterator[Value]:
 
 
 if hasattr(os, "register_at_fork"):  # A forked child cannot launch what its parent loaded.
-    os.register_at_fork(after_in_child=_shared.clear)
+    os.register_at_fork(after_in_child=SHARED.clear)

@@ -11,6 +11,7 @@ import numbafp4 as nf
 from numbafp4.ops.placement import check_compute
 from numbafp4.torch.decoded import FROZEN, DecodedWeight, decode
 from numbafp4.torch.functional import linear
+from numbafp4.torch.shortcuts import repeated_linear
 from numbafp4.torch.weights import Weights
 
 
@@ -106,13 +107,11 @@ class Linear(Layer, torch.nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         # Looking a child up as an attribute would cost a tenth of the whole call.
-        return self._multiply(x, self._parameters["bias"])
+        weights, bias = self._modules["weights"], self._parameters["bias"]
+        return repeated_linear(x, weights, bias, self.compute_dtype, self.batch_invariant)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        weights = self._modules["weights"]
-        return linear(
-            x, weights, bias, compute_dtype=self.compute_dtype, batch_invariant=self.batch_invariant
-        )
+        return linear(x, self.weights, bias, **self._arithmetic())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -40,6 +40,7 @@ class Ready(NamedTuple):
     addresses: list[int]
     layout: memoryview | None
     watcher: Any
+    last: list[tuple]  # the key of a Linear layer's latest call, and any shortcut for it
 
 
 class Weights(torch.nn.Module):
@@ -174,9 +175,8 @@ class Weights(torch.nn.Module):
         # The cache must not keep alive the memory of a parameter that has been offloaded.
         watcher = weakref.ref(stored.data, lambda _: kept.clear())
         weights = as_weights(Stored(*own), self._layout)
-        kept[:] = [
-            Ready(weights, device, "cpu" if device.type == "cpu" else None, addresses, layout, watcher)
-        ]
+        pinned_to = "cpu" if device.type == "cpu" else None
+        kept[:] = [Ready(weights, device, pinned_to, addresses, layout, watcher, [(None, None)])]
         return stored, kept[0]
 
     def _settle(self) -> None:

@@ -219,3 +219,28 @@ print(torch.compile(lambda x: nf.linear(x + 1, w).sum(), backend="eager")(x).ite
 
 def test_compiling_needs_no_other_import():
     assert run_python(COMPILED).stdout.split() == ["64.0", "384.0"]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_repeated_call_sees_every_change(place, rng, has_bias):
+    (source, matrix), (layer, old) = layer_and_matrix(rng, place), layer_and_matrix(rng, place)
+    layer.bias = torch.nn.Parameter(torch.zeros(6, device=place), False) if has_bias else None
+
+    def check(matrix, bias=0, dtype=torch.float32, rows=1):
+        inputs = [small_integers(rng, (rows, 64), np.float32) for _ in range(4)]
+        results = [layer(torch.tensor(x, dtype=dtype, device=place)) for x in inputs]
+        for x, y in zip(inputs, results, strict=True):
+            assert y.cpu().equal(torch.tensor(x @ matrix.T + bias).to(dtype))
+
+    check(old)
+    assert place == "cpu" or layer.weights._ready[0].last[0][1]
+    layer.load_state_dict(source.state_dict(), strict=False)
+    check(matrix)
+    if has_bias:
+        layer.bias.data += 1
+    for options in ({}, {"dtype": torch.bfloat16}, {"rows": 3}, {}):
+        check(matrix, has_bias, **options)
+    x = torch.ones(1, 64, device=place)
+    assert layer(x.clone().requires_grad_()).requires_grad
+    with torch.autocast(place, torch.float16):
+        assert layer(x).dtype == torch.float16
