@@ -2,13 +2,13 @@
 
 import functools
 import math
-import operator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from numbafp4.formats import Block, BlockFormat, packed_length
+from numbafp4.formats.checks import check_integer, checked_block
 
 HADAMARD_SIZE = 16
 
@@ -102,6 +102,11 @@ class Blocking:
         parts = [(self.data_shape, byte), (self.scales_shape, byte if self.format.scale else float32)]
         return parts + [(self.global_scale_shape, float32)] * self.format.has_global_scale
 
+    @property
+    def has_scales_in_atoms(self) -> bool:
+        """If not, a GPU prepares them as float32. A multiply takes 16 columns under one scale."""
+        return self.format.fits_bfloat16 and (self.blocks_across <= 1 or self.block_columns % 16 == 0)
+
     @functools.cached_property
     def key(self) -> str:
         """It stands for the record in a key, since a string keeps its hash."""
@@ -109,18 +114,7 @@ class Blocking:
 
 
 def check_block(block: Any, format: BlockFormat) -> Block:
-    if block is None:
-        return format.block
-    allowed = f"block must be a positive length, (rows, columns), 'row' or 'tensor', not {block!r}"
-    if isinstance(block, str):
-        if block not in ("row", "tensor"):
-            raise ValueError(allowed)
-        return "row" if block == "row" else "tensor"
-    is_pair = isinstance(block, tuple | list)
-    sizes = [check_integer(size, "block", allowed) for size in (block if is_pair else [block])]
-    if len(sizes) != 1 + is_pair or min(sizes) < 1:
-        raise ValueError(allowed)
-    return (sizes[0], sizes[1]) if is_pair else sizes[0]
+    return format.block if block is None else checked_block(block)
 
 
 def check_axis(axis: Any, ndim: int) -> int:
@@ -129,21 +123,6 @@ def check_axis(axis: Any, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis is {axis}, but an array of {ndim} dimensions has axes {-ndim} to {ndim - 1}")
     return axis % ndim
-
-
-def check_integer(value: Any, name: str, message: str = "") -> int:
-    if not isinstance(value, bool):
-        try:
-            return operator.index(value)
-        except TypeError:
-            pass
-    raise TypeError(message or f"{name} must be an integer, not {value!r}")
-
-
-def check_flag(value: Any, name: str) -> bool:
-    if getattr(value, "ndim", 0) or value not in (True, False):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
 
 
 def axis_last(axis: int, ndim: int) -> tuple[int, ...]:
