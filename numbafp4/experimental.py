@@ -14,11 +14,11 @@ import numba
 import numpy as np
 
 from numbafp4 import compat
-from numbafp4.blocking import check_integer
 from numbafp4.device.ptx import convert, mma
 from numbafp4.device.ptx.architectures import ARCHITECTURES
 from numbafp4.device.specialise import inline
-from numbafp4.formats import E0M3, E8M0, element_format
+from numbafp4.formats import E0M3, E4M3, E8M0, NATIVE_ELEMENTS, element_format
+from numbafp4.formats.checks import check_integer
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.context import CallContext, Operand
 from numbafp4.runtime.kernel import INT64, Kernel, LaunchConfig
@@ -33,8 +33,8 @@ def encoder(format: Any) -> Callable[[tuple], Any]:
     The int32 has their codes lowest first, 4 bits apart for 4-bit formats and 8 for the others.
     """
     element = element_format(format)
-    if element == E8M0:
-        raise ValueError("format must be a signed element: e8m0 has no convert that rounds to nearest")
+    if element not in NATIVE_ELEMENTS:
+        raise ValueError(f"format must be a signed element that hardware converts to, not {element.name}")
     return convert.encode_nearest(element)
 
 
@@ -51,13 +51,13 @@ def multiplier(a: Any, b: Any, *, scale: Any = None, block: int | None = None) -
         block: The K under each scale: 32, or for two 4-bit formats 16. None is the larger that they allow.
     """
     elements = element_format(a), element_format(b)
-    types = mma.Multiply(
-        elements[0].name, elements[1].name, None if scale is None else element_format(scale).name
-    )
-    if E8M0 in elements or types.scale not in (None, "e8m0", "e4m3"):
+    scales = None if scale is None else element_format(scale)
+    if any(element not in NATIVE_ELEMENTS for element in elements) or scales not in (None, E8M0, E4M3):
         raise ValueError(
-            f"operands must be signed and scale None, e8m0 or e4m3, not {a!r}, {b!r} and {scale!r}"
+            f"operands must be signed formats that tensor cores have, and scale None, e8m0 or e4m3, "
+            f"not {a!r}, {b!r} and {scale!r}"
         )
+    types = mma.Multiply(elements[0].name, elements[1].name, scales.name if scales else None)
     if not types.is_packed and (E0M3 in elements or types.scale == "e4m3"):
         raise ValueError(
             f"e0m3 operands and e4m3 scales need two 4-bit formats and a scale, not {a!r} and {b!r}"

@@ -7,6 +7,7 @@ import numpy as np
 
 from numbafp4.arithmetic.floats import INFINITY, MANTISSA, NAN, magnitude_bits
 from numbafp4.arithmetic.primitives import (
+    Bool,
     Float,
     Int,
     add,
@@ -17,6 +18,7 @@ from numbafp4.arithmetic.primitives import (
     minimum,
     multiply,
     select,
+    subtract,
     to_float,
     truncate,
 )
@@ -30,37 +32,57 @@ Encoder = Callable[[Float, Int], Int]
 RANDOM_BITS = {"nearest": 0, "toward_zero": 0, "stochastic": 16, "stochastic_fast": 8}
 
 _TWO_TO_MINUS_127 = 0x00400000
+# Floats from here on are integers.
+_WHOLE = np.float32(2**23)
 
 
 @functools.cache
 def decoder(element: ElementFormat) -> Decoder:
-    """Make `decode(code)`, which gives the exact float32 value."""
-    if not element.signed:
-        return _decode_exponent
+    """Make `decode(code)`, which gives the exact float32 value. Bits above the format's are ignored."""
+    if element.is_exponent:
+        return _exponent_decoder(element)
     mantissa_bits, sign_shift, max_code = element.mantissa_bits, 32 - element.bits, element.max_code
-    sign = 1 << element.bits - 1
+    top, sign = element.top_code, element.signed << element.bits - 1
     rebias = 127 - element.bias << 23
-    subnormal_step = np.float32(2.0 ** (1 - element.bias - mantissa_bits))
+    subnormal_step = np.float32(element.min)
     first_special = INFINITY if element.has_infinity else NAN
-    has_nan = element.has_nan
+    has_unsigned_zero = element.unsigned_zero
 
     @inline
     def decode(code: Int) -> Float:
-        magnitude = i32(code) & (sign - 1)
+        magnitude = i32(code) & top
         normal = i32((magnitude << (23 - mantissa_bits)) + rebias)
         subnormal = bits_of(multiply(to_float(magnitude), subnormal_step))
         bits = i32(select(magnitude < 1 << mantissa_bits, subnormal, normal))
-        if has_nan:
+        if max_code < top:
             special = select(magnitude == max_code + 1, first_special, NAN)
             bits = i32(select(magnitude > max_code, special, bits))
+        if has_unsigned_zero:
+            bits = i32(select(i32(code) & (sign | top) == sign, NAN, bits))
         return float_of(bits | ((i32(code) & sign) << sign_shift))
+
+    @inline
+    def decode_integer(code: Int) -> Float:
+        return multiply(to_float((i32(code) & top) - (i32(code) & sign)), subnormal_step)
+
+    return decode_integer if element.twos_complement else decode
+
+
+def _exponent_decoder(element: ElementFormat) -> Decoder:
+    top, max_code, rebias = element.top_code, element.max_code, 127 - element.bias
+
+    @inline
+    def decode(code: Int) -> Float:
+        own = i32(code) & top
+        return select(own > max_code, float_of(NAN), power_of_two(i32(own + rebias)))
 
     return decode
 
 
 @inline
-def _decode_exponent(code: Int) -> Float:
-    return float_of(select(i32(code) == 0xFF, NAN, maximum(i32(code) << 23, _TWO_TO_MINUS_127)))
+def power_of_two(exponent: Int) -> Float:
+    """The `exponent` has float32's bias, and may be 0."""
+    return float_of(maximum(exponent << 23, _TWO_TO_MINUS_127))
 
 
 @functools.cache
@@ -69,27 +91,91 @@ def encoder(element: ElementFormat, rounding: str = "nearest", saturate: bool = 
 
     Only the stochastic modes read `random`.
     """
-    if not element.signed:
-        return _exponent_encoder(saturate)
-    round_magnitude = magnitude_rounder(element, rounding)
-    sign, sign_shift, max_code = 1 << element.bits - 1, 32 - element.bits, element.max_code
-    largest = int(bits_of(element.max))
-    nan_code = sign - 1
+    if element.is_exponent:
+        return _exponent_encoder(element, saturate)
+    round_magnitude, with_sign = magnitude_rounder(element, rounding), _signer(element)
+    limit_of, max_code, nan_code = limiter(element), element.max_code, element.nan_code
     overflows = element.has_nan and not saturate
     only_infinity_overflows = rounding == "toward_zero"
 
     @inline
     def encode(x: Float, random: Int) -> Int:
-        magnitude = magnitude_bits(x)
+        magnitude, largest = magnitude_bits(x), limit_of(x)
         code = round_magnitude(minimum(magnitude, largest), random)
         if overflows:
             if only_infinity_overflows:
                 code = i32(select(magnitude == INFINITY, max_code + 1, code))
             else:
                 code = minimum(round_magnitude(minimum(magnitude, largest + (1 << 23)), 0), max_code + 1)
-        return i32(select(magnitude > INFINITY, nan_code, code | ((bits_of(x) >> sign_shift) & sign)))
+        return i32(select(magnitude > INFINITY, nan_code, with_sign(code, x)))
 
     return encode
+
+
+@functools.cache
+def limiter(element: ElementFormat) -> Callable[[Float], Int]:
+    """Make `limit(x)`, which gives the bits of the largest magnitude that has the sign of `x`."""
+    above, below = (int(bits_of(element.max + element.min * i)) for i in (0, element.twos_complement))
+
+    @inline
+    def limit(x: Float) -> Int:
+        return above if above == below else i32(select(bits_of(x) < 0, below, above))
+
+    return limit
+
+
+def _signer(element: ElementFormat) -> Callable[[Int, Float], Int]:
+    """Make `with_sign(magnitude, x)`, which completes a code."""
+    sign, sign_shift = 1 << element.bits - 1, 32 - element.bits
+    negative_code = element.nan_code if element.has_nan else 0
+
+    @inline
+    def with_sign_bit(magnitude: Int, x: Float) -> Int:
+        return magnitude | ((bits_of(x) >> sign_shift) & sign)
+
+    @inline
+    def unless_zero(magnitude: Int, x: Float) -> Int:
+        return select(magnitude == 0, 0, with_sign_bit(magnitude, x))
+
+    @inline
+    def complemented(magnitude: Int, x: Float) -> Int:
+        return select(bits_of(x) < 0, (0 - magnitude) & (2 * sign - 1), magnitude)
+
+    @inline
+    def unless_negative(magnitude: Int, x: Float) -> Int:
+        return select(_is_negative(x), negative_code, magnitude)
+
+    if not element.signed:
+        return unless_negative
+    return (
+        complemented if element.twos_complement else unless_zero if element.unsigned_zero else with_sign_bit
+    )
+
+
+@inline
+def _is_negative(x: Float) -> Bool:
+    return (bits_of(x) < 0) & (magnitude_bits(x) != 0)
+
+
+@functools.cache
+def rounder(element: ElementFormat) -> Callable[[Float], Float]:
+    """Make `nearest(x)`, which gives the magnitude that encoding and decoding would, in fewer steps.
+
+    With no mantissa, a tie may go to the other neighbour.
+    """
+    limit_of, lowest, last_place = (
+        limiter(element),
+        128 - element.bias << 23,
+        23 - element.mantissa_bits << 23,
+    )
+
+    @inline
+    def nearest(x: Float) -> Float:
+        bits = minimum(magnitude_bits(x), limit_of(x))
+        anchor = float_of(maximum(bits & INFINITY, lowest) + last_place)
+        return subtract(add(float_of(bits), anchor), anchor)
+
+    return nearest
 
 
 @functools.cache
@@ -99,6 +185,7 @@ def magnitude_rounder(element: ElementFormat, rounding: str) -> Callable[[Int, I
     lowest_exponent = 128 - element.bias  # in float32's bias; subnormals have this one's step
     fraction_bits = RANDOM_BITS[rounding]
     kept_bits, truncates = mantissa_bits + fraction_bits, rounding in ("toward_zero", "stochastic_fast")
+    is_too_long = element.max_code + element.twos_complement << fraction_bits > MANTISSA
     anchor_step, anchor_start = (
         (1 << 23) + (1 << kept_bits),
         (23 - kept_bits << 23) - (lowest_exponent << kept_bits),
@@ -108,9 +195,11 @@ def magnitude_rounder(element: ElementFormat, rounding: str) -> Callable[[Int, I
     def round_magnitude(bits: Int, random: Int) -> Int:
         exponent = maximum(bits >> 23, lowest_exponent)
         # `exact` is the code as a fixed-point number with `fraction_bits`.
-        if truncates:
-            steps = truncate(multiply(float_of(bits), float_of((254 + kept_bits - exponent) << 23)))
-            exact = i32(steps + ((exponent - lowest_exponent) << kept_bits))
+        if truncates or is_too_long:
+            steps = multiply(float_of(bits), float_of((254 + kept_bits - exponent) << 23))
+            if not truncates:
+                steps = select(bits_of(steps) < 150 << 23, subtract(add(steps, _WHOLE), _WHOLE), steps)
+            exact = i32(truncate(steps) + ((exponent - lowest_exponent) << kept_bits))
         else:
             # Adding a float whose last place is one unit rounds to such units, ties to even. This one's
             # mantissa starts at the codes of the binades below, so the sum's mantissa is the result.
@@ -121,15 +210,17 @@ def magnitude_rounder(element: ElementFormat, rounding: str) -> Callable[[Int, I
     return round_magnitude
 
 
-def _exponent_encoder(saturate: bool) -> Encoder:
-    overflow_code = 0xFE if saturate else 0xFF
+def _exponent_encoder(element: ElementFormat, saturate: bool) -> Encoder:
+    rebias, nan_code = 127 - element.bias, element.nan_code
+    overflow_code = element.max_code if saturate else min(element.max_code + 1, element.top_code)
+    negative_code = nan_code if element.has_nan else 0
 
     @inline
     def encode(x: Float, random: Int) -> Int:
         magnitude = magnitude_bits(x)
-        nearest = minimum((minimum(magnitude, INFINITY) + (1 << 22)) >> 23, overflow_code)
-        # Code 0 is a float32 subnormal, so the tie between it and code 1 lies at 1.5 * 2**-127.
-        code = select(magnitude < 3 << 21, 0, nearest)
-        return i32(select((magnitude > INFINITY) | ((bits_of(x) < 0) & (magnitude != 0)), 0xFF, code))
+        # 2**-127 is a float32 subnormal, so the tie between it and the next power lies at 1.5 * 2**-127.
+        nearest = select(magnitude < 3 << 21, 0, (minimum(magnitude, INFINITY) + (1 << 22)) >> 23)
+        code = select(_is_negative(x), negative_code, minimum(maximum(nearest - rebias, 0), overflow_code))
+        return i32(select(magnitude > INFINITY, nan_code, code))
 
     return encode

@@ -1,9 +1,9 @@
-"""Codes in bytes: four neighbours make a little-endian word of two, three or four bytes."""
+"""Codes in bytes: a row is a little-endian stream of bits."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from numbafp4.arithmetic.primitives import Int, i32
+from numbafp4.arithmetic.primitives import Int, i32, i64
 from numbafp4.device.specialise import device, inline, unrolled
 from numbafp4.formats import ElementFormat, packing_group
 
@@ -31,9 +31,9 @@ class Packing:
     def pack(self, codes: Any, start: int, count: int, data: Any, group: int) -> None:
         """Fill a group from the `count` codes at `start`, and with zeros if they are too few."""
         bits = self.element.bits
-        word = i32(0)
+        word = i64(0)
         for i in range(min(self.codes, count)):
-            word = i32(word | (i32(codes[start + i]) & (1 << bits) - 1) << bits * i)
+            word |= (i64(codes[start + i]) & (1 << bits) - 1) << bits * i
         self.store(data, group, word)
 
 

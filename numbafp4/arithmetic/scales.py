@@ -18,7 +18,7 @@ def scaled_value(value: Float, multiplier: Float) -> Float:
 @functools.cache
 def safe_multiplier(element: ElementFormat) -> int:
     """Return the bits of a magnitude up to which a multiplier needs no saturation, even under a rotation."""
-    return int(bits_of(2.0 ** (124 - element.emax)))
+    return int(bits_of(2.0 ** min(124 - element.emax, 127)))
 
 
 @functools.cache

@@ -217,8 +217,8 @@ def _shuffled_bytes(builder: Any, value: Any, order: list[int]) -> Any:
 def code_loader(bits: int) -> Any:
     """Make `load(array, index)`, which gives a whole vector of packed codes, from the byte at `index`."""
     size, starts = bits * LANES // 8, [lane * bits for lane in range(LANES)]
-    # Each lane takes the word that its code starts in, or for 6 bits the bytes from its first on.
-    firsts = [start // 8 if bits == 6 else start // 32 * 4 for start in starts]
+    # Each lane takes the word that its code starts in, or if codes cross words the bytes from its first on.
+    firsts = [start // 8 if 32 % bits else start // 32 * 4 for start in starts]
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         source = _address(context, builder, signature.args[0], *values)

@@ -11,14 +11,14 @@ from numbafp4.cpu.pieces import Piece, pieces, read_only
 from numbafp4.formats import ElementFormat, packed_length
 from numbafp4.runtime.threads import for_each
 
-# Each lane of a vector takes four codes.
+# Each lane of a vector takes four codes, if those fill whole bytes.
 _STRIDE = 4 * LANES
 
 
 @specialised
 def _pack_rows(packing: Packing, codes: Any, data: Any) -> None:
     bits = packing.element.bits
-    whole = codes.shape[1] // _STRIDE * _STRIDE
+    whole = 0 if bits % 2 else codes.shape[1] // _STRIDE * _STRIDE
     for row in range(codes.shape[0]):
         line, packed = codes[row], data[row]
         for column in range(0, whole, _STRIDE):
@@ -30,7 +30,7 @@ def _pack_rows(packing: Packing, codes: Any, data: Any) -> None:
 
 @specialised
 def _unpack_rows(bits: int, data: Any, codes: Any) -> None:
-    whole = codes.shape[1] // _STRIDE * _STRIDE
+    whole = 0 if bits % 2 else codes.shape[1] // _STRIDE * _STRIDE
     for row in range(codes.shape[0]):
         line, packed = codes[row], data[row]
         for column in range(0, whole, _STRIDE):

@@ -35,6 +35,12 @@ class RowDecoder:
     is_whole: bool  # one float32 scale serves a whole row, and the caller applies it
 
     @property
+    def looks_up(self) -> bool:
+        """Say whether one vector can hold a table of the codes, or of their magnitudes."""
+        element = self.format.element
+        return HAS_LOOK_UP and (1 << element.bits <= LANES or (element.bits == 4 and element.is_symmetric))
+
+    @property
     def run(self) -> int:
         """The weights that `decode_run` takes at once."""
         has_shuffles = HAS_LOOK_UP and LANES == 8 and self.format.element.bits == 4
@@ -58,10 +64,10 @@ class RowDecoder:
         """Return a vector of weights under one scale."""
         bits, decode = self.format.element.bits, decoder(self.format.element)
         codes = code_loader(bits)(data, row_start + (column * bits >> 3))
-        if bits > 4 or not HAS_LOOK_UP:
+        if not self.looks_up:
             return multiply(decode(codes), scale)
         values = multiply(decode(lane_numbers()), scale)
-        if LANES == 16:  # one vector holds the value of every code
+        if 1 << bits <= LANES:  # one vector holds the value of every code
             return look_up(values, codes)
         # Flipping a code's four bits into the top sets the sign, and undoes the table's own flips.
         table = float_of(bits_of(values) ^ lane_numbers() << 28)

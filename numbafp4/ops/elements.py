@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from numbafp4.backend import AnyBackend
-from numbafp4.blocking import check_integer
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
 from numbafp4.formats import BlockFormat, ElementFormat, element_format, get_format, packed_length
+from numbafp4.formats.checks import check_integer
 from numbafp4.ops.checks import float_dtype, numbers, operand_of
 from numbafp4.ops.randomness import check_element_rounding, check_rounding, check_seed
 from numbafp4.rounding import Rounding

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.elements import RANDOM_BITS
-from numbafp4.blocking import check_flag, check_integer
 from numbafp4.formats import ElementFormat
+from numbafp4.formats.checks import check_flag, check_integer
 from numbafp4.ops.checks import operand_of
 
 _POSITION_LIMIT = 1 << 62
@@ -45,7 +45,7 @@ def check_rounding(
 def check_element_rounding(element: ElementFormat, mode: Any, saturate: Any) -> bool:
     """Check both options, and return `saturate`."""
     _check_mode(mode)
-    if not element.signed and mode != "nearest":
+    if element.is_exponent and mode != "nearest":
         raise ValueError(f"{element.name} takes only rounding='nearest', not {mode!r}")
     if not check_flag(saturate, "saturate") and RANDOM_BITS[mode]:
         raise ValueError(f"rounding={mode!r} needs saturate=True")

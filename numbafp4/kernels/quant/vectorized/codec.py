@@ -105,7 +105,7 @@ class RunEncoder:
     def append(self, word: Int, x: Float, random: Int) -> Int:
         """Shift the word up, and put the code of `x` below it."""
         element = self.element
-        if not element.signed or (element.has_nan and not self.saturate):
+        if not element.is_symmetric or (element.has_nan and not self.saturate):
             return i32(word << self.spacing | encoder(element, self.mode, self.saturate)(x, random))
         magnitude = magnitude_rounder(element, self.mode)(bits_of(clamped_magnitude(self.largest, x)), random)
         if self.meets_nan:
@@ -206,7 +206,7 @@ class RunDecoder:
         if self.has_convert:
             spaced = respaced(word, element.bits, self.spacing, convert.spacing(element))
             return convert.decode_exactly(element)(spaced)
-        if element.has_nan:
+        if element.has_nan or not element.is_symmetric:
             return tuple(decoder(element)(word >> i * self.spacing & 0xFF) for i in unrolled(4))
         return tuple(self.finite_value(word, i * self.spacing) for i in unrolled(4))
 

@@ -16,7 +16,7 @@ from numbafp4.device.ptx.convert import can_decode
 from numbafp4.device.ptx.memory import load_integer
 from numbafp4.device.ptx.warp import block_index
 from numbafp4.device.specialise import device, unrolled
-from numbafp4.formats import BlockFormat
+from numbafp4.formats import BlockFormat, packing_group
 from numbafp4.kernels.quant.vectorized.codec import RunDecoder
 from numbafp4.kernels.quant.vectorized.tiles import (
     ALIGNMENT,
@@ -95,7 +95,8 @@ class Dequantize:
     @property
     def run(self) -> int:
         """One 16-byte store where it can be, since longer runs write half a sector at a time."""
-        return RUN if self.transposed or self.hadamard else ALIGNMENT // self.dtype.itemsize
+        shortest = max(ALIGNMENT // self.dtype.itemsize, packing_group(self.format.element)[0])
+        return RUN if self.transposed or self.hadamard else shortest
 
     @property
     def tiling(self) -> Tiling:
