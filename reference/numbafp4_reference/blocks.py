@@ -1,12 +1,12 @@
 """Block quantisation and its inverse."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbafp4_reference import recipes
-from numbafp4_reference.elements import decode, encode
+from numbafp4_reference.elements import decode, encode, has_no_zero
 from numbafp4_reference.layouts import pack, unpack
 from numbafp4_reference.philox import random_bits as generated_bits
 from numbafp4_reference.recipes import FLT_MAX, F
@@ -25,14 +25,37 @@ FORMATS: dict[str, tuple[str, str, Any]] = {
     "fp8": ("fp8", "e4m3", "tensor"),
     "fp8_e5m2": ("fp8", "e5m2", "tensor"),
     "fp8_e3m4": ("fp8", "e3m4", "tensor"),
+    "mxint8": ("mx", "ocp_int8", 32),
+    "int4": ("fp8", "e0m3", 128),
 }
 
 _HADAMARD_SIGNS = np.array([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1], np.float32)
 
 
+class Description(NamedTuple):
+    family: str
+    element: Any
+    block: Any
+    scale: Any
+    has_global_scale: bool
+    recipe: str
+
+
+def described(format: Any) -> Description:
+    """`format` is a name, or any record with the fields of numbafp4's BlockFormat."""
+    if isinstance(format, str):
+        family = FORMATS[format][0]
+        scale, recipe = {"mx": ("e8m0", "floor"), "nv": ("e4m3", "te"), "fp8": (None, "amax")}[family]
+        return Description(*FORMATS[format], scale, family == "nv", recipe)
+    family = "fp8" if format.scale is None else "mx" if has_no_zero(format.scale) else "nv"
+    return Description(
+        family, format.element, format.block, format.scale, format.has_global_scale, format.recipes[0]
+    )
+
+
 @dataclass(frozen=True)
 class Quantized:
-    format: str
+    format: Any
     data: np.ndarray
     scales: np.ndarray
     global_scale: np.ndarray | None
@@ -42,26 +65,30 @@ class Quantized:
     hadamard: bool = False
 
     def codes(self) -> np.ndarray:
-        return unpack(self.data, FORMATS[self.format][1], self.shape[self.axis])
+        return unpack(self.data, described(self.format).element, self.shape[self.axis])
 
 
 @np.errstate(all="ignore")
 def quantize(
     x: Any,
-    format: str,
+    format: Any,
     *,
     axis: int = -1,
     recipe: str | None = None,
     block: Any = None,
     amax: Any = None,
+    importance: Any = None,
+    scales: Any = None,
+    global_scale: Any = None,
     hadamard: bool = False,
     rounding: str = "nearest",
     seed: int = 0,
     offset: int = 0,
     random_bits: Any = None,
 ) -> Quantized:
-    family, element, default_block = FORMATS[format]
-    block, shape = block or default_block, np.shape(x)
+    """Any `scales` are codes, or float32 for a format that has those."""
+    family, element, default_block, scale, has_global_scale, default_recipe = described(format)
+    block, recipe, shape = block or default_block, recipe or default_recipe, np.shape(x)
     x = np.moveaxis(np.asarray(x).astype(F), axis, -1)
     if hadamard:
         x = rotate(x)
@@ -72,24 +99,35 @@ def quantize(
     blocks = np.where(finite, blocks, F(0))
     largest = np.abs(blocks).max(axis=-1, keepdims=True)
 
-    global_scale = None
     if family == "mx":
-        scales, scaling = recipes.mx(largest, element, recipe or "floor")
+        rule = recipes.mx(largest, element, scale, recipe)
     elif family == "fp8":
-        scales, scaling = recipes.fp8(largest, element)
+        rule = recipes.fp8(largest, element)
     else:
-        overall = largest.max(axis=(-1, -2, -3), initial=0) if amax is None else np.asarray(amax).astype(F)
-        overall = np.broadcast_to(overall, x.shape[:-2])[..., None, None, None]
-        if recipe == "four-over-six":
-            scales, scaling, published = recipes.four_over_six(blocks, largest, overall)
-        else:
-            scales, scaling, published = recipes.nv(largest, overall, element, recipe or "te")
-        global_scale = published[..., 0, 0, 0]
-    scales = np.where(finite, scales, {"mx": 0xFF, "nv": 0x7F, "fp8": np.nan}[family])[..., 0]
+        overall = largest.max(axis=(-1, -2, -3), initial=0) if amax is None else amax
+        overall, given = (
+            None
+            if each is None
+            else np.broadcast_to(np.asarray(each).astype(F), x.shape[:-2])[..., None, None, None]
+            for each in (overall, global_scale if has_global_scale else 1)
+        )
+        rule = recipes.nv(blocks, overall, given, element, scale, recipe)
+    global_scale, chosen = rule.global_scale[..., 0, 0, 0] if has_global_scale else None, rule.scales
+    if scales is not None:
+        chosen = np.atleast_2d(scales)[..., :: 1 if family == "fp8" else height, :, None]
+        finite &= np.isfinite(decode(chosen, scale) if scale else chosen)
+    elif recipe == "search":
+        if np.ndim(importance) > 1:
+            importance = np.moveaxis(np.broadcast_to(importance, shape), axis, -1)
+        spread = np.broadcast_to(np.asarray(1 if importance is None else importance, F), matrices.shape)
+        chosen = recipes.search(
+            rule, blocks, _to_blocks(spread, height, width, down, across), element, scale, family
+        )
+    scales = np.where(finite, chosen, encode(np.nan, scale) if scale else np.nan)[..., 0]
     if family != "fp8":
         scales = np.repeat(scales, height, axis=-2)[..., : matrices.shape[-2], :]
 
-    scaled = _from_blocks(scaling(blocks), height, width, matrices.shape).reshape(x.shape)
+    scaled = _from_blocks(rule.scaled(chosen, blocks), height, width, matrices.shape).reshape(x.shape)
     kept = _spread(finite[..., 0], height, width, matrices.shape).reshape(x.shape)
     if rounding.startswith("stochastic") and random_bits is None:
         random_bits = generated_bits(x.shape, rounding, seed, offset)
@@ -101,19 +139,17 @@ def quantize(
 @np.errstate(all="ignore")
 def dequantize(q: Any) -> np.ndarray:
     """`q` is a Quantized, or anything with its fields in host arrays, such as numbafp4's QuantizedArray."""
-    family, element, default_block = FORMATS[getattr(q.format, "name", q.format)]
+    family, element, default_block, scale, has_global_scale, _ = described(q.format)
     codes = unpack(np.asarray(q.data), element, q.shape[q.axis])
     values, scales = np.atleast_2d(decode(codes, element)), np.atleast_2d(np.asarray(q.scales))
     height, width, _, _ = _tiling(q.block or default_block, *values.shape[-2:])
-    if family == "mx":
-        multipliers = decode(scales, "e8m0")
-    elif family == "nv":
+    if has_global_scale:
         bands = np.asarray(q.global_scale)
         bands = bands if bands.ndim == scales.ndim - 1 else bands[..., None]
         each_row = bands.repeat(scales.shape[-2] // bands.shape[-1], axis=-1)
-        multipliers = _saturating(np.multiply, decode(scales, "e4m3"), each_row[..., None])
+        multipliers = _saturating(np.multiply, decode(scales, scale), each_row[..., None])
     else:
-        multipliers = scales
+        multipliers = decode(scales, scale) if scale else scales
     multipliers = _spread(multipliers, height if family == "fp8" else 1, width, values.shape)
     values = _saturating(np.multiply, values, multipliers).reshape(codes.shape)
     if q.hadamard:

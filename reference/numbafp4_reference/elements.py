@@ -1,74 +1,124 @@
-"""Element formats as tables of values, and rounding as a search in them."""
+"""Element formats as tables of values, and rounding as a search in them.
+
+A format is a name, or any record with the fields of numbafp4's ElementFormat.
+"""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
-def _grid(exponent_bits: int, mantissa_bits: int, bias: int) -> list[float]:
-    return [
-        (mantissa / 2**mantissa_bits + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias)
-        for exponent in range(2**exponent_bits)
-        for mantissa in range(2**mantissa_bits)
-    ]
+class Element(NamedTuple):
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: tuple[float, ...] = ()  # the last magnitudes
+    kind: str = "sign"  # or "fnuz", "integer" for two's complement, or "unsigned"
 
 
-# The magnitude that each code would have if none were special, and the special ones that end the list.
-_DEFINITIONS: dict[str, tuple[list[float], list[float]]] = {
-    "e4m3": (_grid(4, 3, 7), [np.nan]),
-    "e5m2": (_grid(5, 2, 15), [np.inf, np.nan, np.nan, np.nan]),
-    "e3m4": (_grid(3, 4, 3), [np.nan]),
-    "e3m2": (_grid(3, 2, 3), []),
-    "e2m3": (_grid(2, 3, 1), []),
-    "e2m1": (_grid(2, 1, 1), []),
-    "e0m3": ([0, 1, 2, 3, 4, 5, 6, 7], []),
+_NAN, _INF = float("nan"), float("inf")
+_DEFINITIONS = {
+    "e4m3": Element(4, 3, 7, (_NAN,)),
+    "e5m2": Element(5, 2, 15, (_INF, *[_NAN] * 3)),
+    "e3m4": Element(3, 4, 3, (_NAN,)),
+    "e3m2": Element(3, 2, 3),
+    "e2m3": Element(2, 3, 1),
+    "e2m1": Element(2, 1, 1),
+    "e0m3": Element(0, 3, -2),
+    "e8m0": Element(8, 0, 127, (_NAN,), "unsigned"),
+    "ocp_int8": Element(0, 7, 0, kind="integer"),
+    "e4m3fnuz": Element(4, 3, 8, kind="fnuz"),
+    "e4m3b11fnuz": Element(4, 3, 11, kind="fnuz"),
+    "e5m2fnuz": Element(5, 2, 16, kind="fnuz"),
+    "float8_e4m3": Element(4, 3, 7, (_INF, *[_NAN] * 7)),
+    "float8_e3m4": Element(3, 4, 3, (_INF, *[_NAN] * 15)),
 }
 
 
+def definition(format: Any) -> Element:
+    if isinstance(format, str):
+        return _DEFINITIONS[format]
+    width = format.bits - format.signed
+    specials = (_INF,) * format.has_infinity + (_NAN,) * (
+        2**width - 1 - format.max_code - format.has_infinity
+    )
+    kinds = {"unsigned": not format.signed, "fnuz": format.unsigned_zero, "integer": format.twos_complement}
+    kind = next((kind for kind, applies in kinds.items() if applies), "sign")
+    return Element(width - format.mantissa_bits, format.mantissa_bits, format.bias, specials, kind)
+
+
+def has_no_zero(format: Any) -> bool:
+    return definition(format).kind == "unsigned" and definition(format).mantissa_bits == 0
+
+
+def grid(format: Any) -> np.ndarray:
+    """Return the magnitude that each code would have if none were special, and the one after the last."""
+    exponent_bits, mantissa_bits, bias, _, _ = definition(format)
+    exponent, mantissa = np.divmod(np.arange(2 ** (exponent_bits + mantissa_bits) + 1), 2**mantissa_bits)
+    if has_no_zero(format):
+        return 2.0 ** (exponent - bias)
+    return (mantissa / 2**mantissa_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+
+
 @functools.cache
-def values(format: str) -> np.ndarray:
+def values(format: Any) -> np.ndarray:
     """Return every code's value, as float64."""
-    if format == "e8m0":
-        return np.array([2.0**exponent for exponent in range(-127, 128)] + [np.nan])
-    grid, specials = _DEFINITIONS[format]
-    magnitudes = np.array(grid[: len(grid) - len(specials)] + specials, np.float64)
-    return np.concatenate([magnitudes, -magnitudes])
+    element, steps = definition(format), grid(format)
+    magnitudes = np.append(steps[: -1 - len(element.specials)], element.specials)
+    negative: dict[str, Any] = {
+        "sign": -magnitudes,
+        "fnuz": np.append(np.nan, -magnitudes[1:]),
+        "integer": -steps[:0:-1],
+        "unsigned": [],
+    }
+    return np.append(magnitudes, negative[element.kind])
 
 
-def bits(format: str) -> int:
+def bits(format: Any) -> int:
     return (len(values(format)) - 1).bit_length()
 
 
-def largest(format: str) -> float:
-    return float(values(format)[np.isfinite(values(format))].max())
+def top_code(format: Any) -> int:
+    """Return that of the largest finite value."""
+    return len(grid(format)) - 2 - len(definition(format).specials)
 
 
-def decode(codes: Any, format: str) -> np.ndarray:
+def largest(format: Any) -> float:
+    return float(values(format)[top_code(format)])
+
+
+def decode(codes: Any, format: Any) -> np.ndarray:
     return values(format)[np.asarray(codes)].astype(np.float32)
 
 
 def encode(
-    x: Any, format: str, *, rounding: str = "nearest", saturate: bool = True, random_bits: Any = None
+    x: Any, format: Any, *, rounding: str = "nearest", saturate: bool = True, random_bits: Any = None
 ) -> np.ndarray:
     """`x` must be exact in float64. The stochastic modes need `random_bits`."""
     with np.errstate(invalid="ignore"):
         x = np.asarray(x).astype(np.float64)
-    if format == "e8m0":
-        return _encode_power_of_two(x, saturate)
-    grid, specials = _DEFINITIONS[format]
-    top = len(grid) - len(specials) - 1
+    kind, ladder, top = definition(format).kind, grid(format), top_code(format)
+    sign, has_nan = len(ladder) - 1, np.isnan(values(format)).any()
     # Without saturation a value may round to the step after the largest, which is the first special.
-    may_overflow = bool(specials) and not saturate
-    ladder = np.array(grid[: top + 1 + (may_overflow and rounding == "nearest")], np.float64)
-    magnitude = np.minimum(np.where(np.isnan(x), 0, np.abs(x)), ladder[-1])
-    below = np.minimum(np.searchsorted(ladder, magnitude, side="right") - 1, len(ladder) - 2)
+    may_overflow = has_nan and not saturate
+    reach = top + ((may_overflow and rounding == "nearest") | ((kind == "integer") & np.signbit(x)))
+    magnitude = np.clip(np.where(np.isnan(x), 0, np.abs(x)), ladder[0], ladder[reach])
+    below = np.minimum(np.searchsorted(ladder, magnitude, side="right") - 1, reach - 1)
     fraction = (magnitude - ladder[below]) / (ladder[below + 1] - ladder[below])
-    code = below + _rounds_up(fraction, below, rounding, random_bits)
+    code = below + (
+        fraction >= 0.5 if has_no_zero(format) else _rounds_up(fraction, below, rounding, random_bits)
+    )
     if may_overflow:
         code = np.where(np.isinf(x), top + 1, code)
-    signed = code + len(grid) * np.signbit(x)
-    return np.where(np.isnan(x), 0x7F if specials else top, signed).astype(np.uint8)
+    nan = sign if kind == "fnuz" else sign - 1
+    signed = {
+        "sign": code + sign * np.signbit(x),
+        "fnuz": code + sign * (np.signbit(x) & (code % sign > 0)),
+        "integer": np.where(x < 0, -code, code) % (2 * sign),
+        "unsigned": np.where(x < 0, nan if has_nan else 0, code),
+    }
+    return np.where(np.isnan(x), nan, signed[kind]).astype(np.uint8)
 
 
 def _rounds_up(fraction: np.ndarray, below: np.ndarray, rounding: str, random_bits: Any) -> np.ndarray:
@@ -81,9 +131,3 @@ def _rounds_up(fraction: np.ndarray, below: np.ndarray, rounding: str, random_bi
     if rounding == "stochastic_fast":
         return np.floor(fraction * 2**8) + random_bits >= 2**8
     raise ValueError(f"unknown rounding {rounding!r}")
-
-
-def _encode_power_of_two(x: np.ndarray, saturate: bool) -> np.ndarray:
-    midpoints = 1.5 * values("e8m0")[:-1]
-    code = np.minimum(np.searchsorted(midpoints, x, side="right"), 0xFE if saturate else 0xFF)
-    return np.where(np.isnan(x) | (x < 0), 0xFF, code).astype(np.uint8)

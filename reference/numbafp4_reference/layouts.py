@@ -1,21 +1,23 @@
 """Byte layouts of codes and scales."""
 
+from typing import Any
+
 import numpy as np
 
 from numbafp4_reference.elements import bits
 
 
-def pack(codes: np.ndarray, format: str) -> np.ndarray:
+def pack(codes: np.ndarray, format: Any) -> np.ndarray:
     """Return each row as a little-endian stream of bits, padded to whole groups."""
     width = bits(format)
-    padded = _pad(np.asarray(codes, np.uint8), {4: 2, 6: 4, 8: 1}[width])
+    padded = _pad(np.asarray(codes, np.uint8), 8 // np.gcd(width, 8))
     stream = np.unpackbits(padded[..., None], axis=-1, count=width, bitorder="little")
     return np.packbits(
         stream.reshape(*padded.shape[:-1], padded.shape[-1] * width), axis=-1, bitorder="little"
     )
 
 
-def unpack(data: np.ndarray, format: str, length: int) -> np.ndarray:
+def unpack(data: np.ndarray, format: Any, length: int) -> np.ndarray:
     width = bits(format)
     stream = np.unpackbits(data, axis=-1, bitorder="little")[..., : length * width]
     return np.packbits(stream.reshape(*data.shape[:-1], length, width), axis=-1, bitorder="little")[..., 0]
