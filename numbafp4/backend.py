@@ -95,5 +95,15 @@ AnyBackend = Backend[Any, Any]
 def quantized(backend: AnyBackend, x: Any, axis: int, method: Method, blocking: Blocking) -> Packed:
     """Return `x` quantised, in parts that last as long as the call."""
     packed = Packed(blocking, *[backend.temporary(*part) for part in blocking.parts])
-    backend.quantize(x, axis, method, packed)
+    quantize_into(backend, x, axis, method, packed)
     return packed
+
+
+def quantize_into(backend: AnyBackend, x: Any, axis: int, method: Method, out: Packed) -> None:
+    """A backend finds the caller's own scales in `out`."""
+    if (own := method.scales) is not None:
+        if (format := out.blocking.format.scale) and own.dtype.itemsize > 1:
+            backend.encode(own, format, Rounding(), True, out.scales)
+        else:
+            backend.copy(own.view(np.uint8) if format else own, out.scales)
+    backend.quantize(x, axis, method, out)

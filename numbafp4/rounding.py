@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numbafp4.arithmetic.elements import RANDOM_BITS
+from numbafp4.arithmetic.recipes import Recipe, recipe_for
+from numbafp4.formats import BlockFormat
 
 SKIP_SHIFT = 4
 
@@ -33,3 +35,9 @@ class Method(NamedTuple):
     amax: Any = None  # a view that broadcasts to one for each matrix
     # Whether rotated values are rounded to the input's dtype again, as TransformerEngine's are.
     narrows_rotation: bool = False
+    is_global_scale: bool = False  # whether `amax` is that instead
+    scales: Any = None  # the caller's own: a view of codes or of floats
+    importance: Any = None  # a view that broadcasts to the values, with every axis and the block axis last
+
+    def recipe_for(self, format: BlockFormat) -> Recipe:
+        return recipe_for(format, self.recipe, self.is_global_scale)

@@ -8,11 +8,12 @@ import numpy as np
 
 from numbafp4.arithmetic.elements import RANDOM_BITS, encoder
 from numbafp4.arithmetic.floats import FLOAT32, INFINITY, is_nan, magnitude_bits, reader
-from numbafp4.arithmetic.primitives import add, maximum, select
-from numbafp4.arithmetic.recipes import Recipe, recipe_for
+from numbafp4.arithmetic.primitives import maximum, select
+from numbafp4.arithmetic.recipes import Recipe
 from numbafp4.blocking import Blocking
 from numbafp4.cpu.blocks import Place, RowWalker, blocks_in, columns_of, line_of, place_of, rotate
 from numbafp4.cpu.elements import random_bits
+from numbafp4.cpu.errors import Errors
 from numbafp4.cpu.lanes import LANES, broadcast, lane_maximum, load, store
 from numbafp4.cpu.loops import compiled, specialised
 from numbafp4.cpu.packing import bytes_of, pack_piece
@@ -64,35 +65,19 @@ def _finite_maxima(maxima: Any, amax: Any) -> None:
 
 
 @specialised
-def _add_errors(spec: tuple, values: Any, place: Any, maxima: Any, amax: Any, errors: Any) -> None:
-    """Add each value's error under each of the recipe's candidates to its block's sums, in order."""
-    recipe, dtype = spec
-    columns, lanes = values.shape[1], np.empty(LANES, np.float32)
-    for row in range(values.shape[0]):
-        index, down = line_of(place, row)
-        matrix = recipe.matrix(amax[index])
-        for block in range(blocks_in(place, columns)):
-            at, (start, end) = (index, down, place.first_block + block), columns_of(place, block, columns)
-            for i in unrolled(recipe.candidates):
-                choice, total = recipe.candidate(i, maxima[at], matrix), errors[(i, *at)]
-                for column in range(start, end, LANES):
-                    x = reader(dtype)(load(values, row * columns + column, end - column))
-                    store(lanes, 0, LANES, recipe.error(x, choice, matrix))
-                    for lane in range(min(LANES, end - column)):
-                        total = add(total, lanes[lane])
-                errors[(i, *at)] = total
-
-
-@specialised
-def _choose_scales(recipe: Recipe, maxima: Any, amax: Any, errors: Any, results: tuple) -> None:
+def _choose_scales(spec: tuple, maxima: Any, amax: Any, errors: Any, results: tuple) -> None:
+    recipe, has_own_scales = spec
     (scales, factors, global_scales), count = results, maxima.shape[1] * maxima.shape[2]
     for index in range(len(amax)):
         matrix = recipe.matrix(amax[index])
         global_scales[index] = matrix.global_scale
         for block in range(0, count, LANES):
             at, left = index * count + block, count - block
-            sums = tuple(load(errors, i * maxima.size + at, left) for i in unrolled(recipe.candidates))
-            scale, factor = recipe.choose(load(maxima, at, left), matrix, sums)
+            if has_own_scales:
+                scale, factor = recipe.adopt(load(maxima, at, left), matrix, load(scales, at, left))
+            else:
+                sums = tuple(load(errors, i * maxima.size + at, left) for i in unrolled(recipe.candidates))
+                scale, factor = recipe.choose(load(maxima, at, left), matrix, sums)
             store(scales, at, left, scale)
             store(factors, at, left, factor)
 
@@ -163,16 +148,23 @@ def _block_maxima(source: _Source) -> np.ndarray:
     return maxima if blocking.rows else np.zeros((blocking.matrices, blocking.blocks_down, across), np.int32)
 
 
-def _errors(source: _Source, recipe: Recipe, maxima: np.ndarray, amax: np.ndarray) -> np.ndarray:
+def _errors(source: _Source, method: Method, maxima: np.ndarray, amax: np.ndarray) -> np.ndarray:
     """Return each block's error under each of the recipe's candidates."""
-    errors = np.zeros((recipe.candidates, *maxima.shape), np.float32)
-    if not recipe.candidates:
+    recipe, importance = method.recipe_for(source.blocking.format), method.importance
+    errors = np.zeros((recipe.candidates * (method.scales is None), *maxima.shape), np.float32)
+    if not len(errors):
         return errors
+    loop = Errors(recipe, source.dtype, importance is not None).add
 
     def run(pieces_in_order: list[Piece]) -> None:
         for piece in pieces_in_order:
-            values, place = source.values(piece), source.place(piece)
-            _add_errors((recipe, source.dtype), values, place, maxima, amax, errors)
+            values = source.values(piece)
+            weights = (
+                values
+                if importance is None
+                else read_only(piece.of(np.broadcast_to(importance, source.x.shape)))
+            )
+            loop((values, weights), source.place(piece), maxima, amax, errors)
 
     # A block's errors are summed in order, so pieces that share a block go to one thread.
     runs: list[list[Piece]] = []
@@ -189,7 +181,7 @@ def quantize(x: np.ndarray, method: Method, out: Packed) -> None:
     """`x` has its block axis last, and any strides."""
     (blocking, data, scales, global_scale), rounding = out, method.rounding
     format, source = blocking.format, _Source(x, blocking, method.narrows_rotation)
-    rule, maxima = recipe_for(format, method.recipe), _block_maxima(source)
+    rule, maxima = method.recipe_for(format), _block_maxima(source)
     amax_bits = np.zeros(blocking.matrices, np.int32)
     if method.amax is not None:
         amax_bits.view(np.float32)[:] = np.broadcast_to(method.amax, blocking.shape[:-2]).reshape(-1)
@@ -197,8 +189,13 @@ def quantize(x: np.ndarray, method: Method, out: Packed) -> None:
         _finite_maxima(maxima, amax_bits)
     chosen = np.empty(maxima.shape, np.int32 if format.scale is None else np.uint8)
     factors, published = np.empty(maxima.shape, np.float32), np.empty(blocking.matrices, np.float32)
-    errors = _errors(source, rule, maxima, amax_bits)
-    _choose_scales(rule, maxima, amax_bits, errors, (chosen, factors, published))
+    if has_own_scales := method.scales is not None:
+        own = scales.view(chosen.dtype).reshape(
+            blocking.matrices, blocking.scale_rows, blocking.blocks_across
+        )
+        chosen[...] = own[:, :: blocking.block_rows // blocking.rows_per_scale] if own.size else 0
+    errors = _errors(source, method, maxima, amax_bits)
+    _choose_scales((rule, has_own_scales), maxima, amax_bits, errors, (chosen, factors, published))
 
     if blocking.scale_rows != blocking.blocks_down:
         chosen = chosen[:, np.arange(blocking.rows) // blocking.block_rows]

@@ -148,4 +148,5 @@ class GpuBackend:
         return dataclasses.replace(rounding, bits=bits and convert.contiguous(self.queue, bits), skip=skip)
 
     def _resident_method(self, method: Method) -> Method:
-        return method._replace(rounding=self._resident_bits(method.rounding))
+        importance = None if method.importance is None else self._resident(method.importance)
+        return method._replace(rounding=self._resident_bits(method.rounding), importance=importance)

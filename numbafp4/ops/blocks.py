@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbafp4.backend import AnyBackend
+from numbafp4.backend import AnyBackend, quantize_into
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
 from numbafp4.operands import Packed
@@ -26,6 +26,9 @@ def quantize(
     recipe: str | None = None,
     block: Any = None,
     amax: Any = None,
+    importance: Any = None,
+    scales: Any = None,
+    global_scale: Any = None,
     hadamard: bool = False,
     rounding: str = "nearest",
     seed: int | None = None,
@@ -44,10 +47,16 @@ def quantize(
         format: A block format, such as `"mxfp4"`, `"nvfp4"` or `"fp8"`.
         axis: The axis that blocks run along. It is moved last, and the last two axes are then a matrix.
         recipe: The rule for scales, from `get_format(format).recipes`; None is the first. The defaults
-            clip about 3% of values, which biases them: for training, use `"rceil"`.
+            clip about 3% of values, which biases them: for training, use `"rceil"`. For weights,
+            `"search"` gives the least error.
         block: A length, `(rows, columns)`, `"row"` or `"tensor"` (one per matrix); None is the format's own.
         amax: For NVFP4, the largest magnitude to assume for each matrix; larger values clip. If it is on a
             GPU it cannot be checked, and a negative or non-finite one gives a NaN global scale.
+        importance: For `"search"`, how much each squared error counts: one for each place along `axis`,
+            or an array that broadcasts to `x`.
+        scales: Your own, in the shape of the result's: their codes, or floats to be rounded to the nearest
+            code. On a GPU they cannot be checked, and a negative one becomes NaN.
+        global_scale: For NVFP4, your own multiplier for each matrix, in place of `amax`.
         hadamard: Whether to rotate each run of 16 first, which spreads outliers. `dequantize` undoes it.
         rounding, seed, offset, random_bits: As for `encode`. Positions count with the block axis last.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`; None is where `x` is.
@@ -57,7 +66,15 @@ def quantize(
         A QuantizedArray whose parts are where `x` was, and the same kind of array.
     """
     options = (format, axis, recipe, block, hadamard, rounding, seed is not None, offset)
-    arrays = {"x": x, "random_bits": random_bits, "amax": amax, "skip": None}
+    arrays = {
+        "x": x,
+        "random_bits": random_bits,
+        "amax": amax,
+        "importance": importance,
+        "scales": scales,
+        "global_scale": global_scale,
+        "skip": None,
+    }
     return run(_plan_quantize, arrays, options, None, device, stream, check_seed(seed))
 
 
@@ -71,8 +88,8 @@ def _plan_quantize(x: Any, *arguments: Any) -> Plan:
     blocking, axis = quantizer.blocking, quantizer.axis
 
     def work(backend: AnyBackend, x: View, *views: Any, seed: int = 0) -> None:
-        backend.quantize(
-            x, axis, quantizer.method(Arrays(*views[:count]), seed), Packed(blocking, *views[count:])
+        quantize_into(
+            backend, x, axis, quantizer.method(Arrays(*views[:count]), seed), Packed(blocking, *views[count:])
         )
 
     return Plan(blocking.parts, work, QuantizedArray._maker(blocking, axis), takes_seed=quantizer.draws)
@@ -104,6 +121,9 @@ def fake_quantize(
     recipe: str | None = None,
     block: Any = None,
     amax: Any = None,
+    importance: Any = None,
+    scales: Any = None,
+    global_scale: Any = None,
     hadamard: bool = False,
     rounding: str = "nearest",
     seed: int | None = None,
@@ -119,7 +139,8 @@ def fake_quantize(
     On a GPU one kernel does both. `out` is as for `encode`, and the other arguments are `quantize`'s.
     """
     options = (format, axis, recipe, block, hadamard, rounding, seed is not None, offset)
-    arrays = {"x": x, "random_bits": random_bits, "amax": amax, "skip": _skip}
+    arrays = {"x": x, "random_bits": random_bits, "amax": amax, "importance": importance}
+    arrays |= {"scales": scales, "global_scale": global_scale, "skip": _skip}
     return run(_plan_fake_quantize, arrays, options, out, device, stream, check_seed(seed))
 
 

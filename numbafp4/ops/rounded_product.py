@@ -1,7 +1,6 @@
 """A product of training, which quantises both of its operands as it runs."""
 
 import dataclasses
-import json
 from typing import Any
 
 from numbafp4.backend import AnyBackend, quantized
@@ -9,7 +8,7 @@ from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
 from numbafp4.operands import Weights
 from numbafp4.ops.checks import float_dtype
-from numbafp4.ops.quantizer import Arrays, Options, Quantizer
+from numbafp4.ops.quantizer import Arrays, Options, Quantizer, read_options
 from numbafp4.runtime.views import View
 
 # The second operand's random bits start this far along the stream, past any that the first can reach.
@@ -26,7 +25,7 @@ def _plan(a: Any, b: Any, skip: Any, operands: str, dtype: Any) -> Plan:
         Quantizer(
             x, Arrays(), Options(**options, offset=offset * (options["rounding"].startswith("stochastic")))
         )
-        for x, options, offset in zip((a, b), json.loads(operands), (0, _SECOND_OFFSET), strict=True)
+        for x, options, offset in zip((a, b), read_options(operands), (0, _SECOND_OFFSET), strict=True)
     )
     stacked = dataclasses.replace(second.blocking, shape=(1, *second.blocking.shape))
 

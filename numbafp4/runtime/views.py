@@ -77,6 +77,12 @@ class DeviceArray:
         shape, strides = (tuple(axis[i] for axis in kept + axes) for i in (0, 1))
         return DeviceArray(pointer, shape, self.dtype, self.device, self, strides)
 
+    def broadcast_to(self, shape: tuple[int, ...]) -> "DeviceArray":
+        """Any of its own axes that `shape` lacks must have one item."""
+        own = [stride * (size > 1) for size, stride in zip(self.shape, self.byte_strides, strict=True)]
+        strides = ([0] * len(shape) + own)[self.ndim :]
+        return DeviceArray(self.pointer, shape, self.dtype, self.device, self, tuple(strides))
+
     def transpose(self, axes: tuple[int, ...]) -> "DeviceArray":
         shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.byte_strides))
         return DeviceArray(self.pointer, shape, self.dtype, self.device, self, strides)

@@ -25,6 +25,4 @@ def given_amax(queue: Queue, amax: View, matrices: tuple[int, ...]) -> Amax:
         if amax.size == 1:
             return Amax(None, int(bits_of(amax.reshape(()))))
         return Amax(queue.resident(np.broadcast_to(amax, matrices)))
-    strides = [0] * len(matrices) + [s * (n > 1) for n, s in zip(amax.shape, amax.byte_strides, strict=True)]
-    spread = DeviceArray(amax.pointer, matrices, amax.dtype, amax.device, amax, tuple(strides[amax.ndim :]))
-    return Amax(contiguous(queue, spread, FLOAT32))
+    return Amax(contiguous(queue, amax.broadcast_to(matrices), FLOAT32))

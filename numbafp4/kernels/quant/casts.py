@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
-from numbafp4.arithmetic.recipes import recipe_for
 from numbafp4.blocking import Blocking, axis_last, axis_restored
 from numbafp4.device.ptx.architectures import ARCHITECTURES, HOPPER
 from numbafp4.device.ptx.convert import can_decode, can_encode, has_stochastic_convert
@@ -113,9 +112,9 @@ def _vectorized(queue: Queue, x: DeviceArray, blocking: Blocking, method: Method
     element, rounding = blocking.format.element, method.rounding
     architecture, recipe = (
         _set_for_encoding(queue, element, rounding),
-        recipe_for(blocking.format, method.recipe),
+        method.recipe_for(blocking.format),
     )
-    block = vectorized_quantize.block_shape(blocking, recipe)
+    block = vectorized_quantize.block_shape(blocking, recipe) if method.scales is None else None
     if not (architecture and block and blocking.columns % RUN == 0 and _draws_by_runs(rounding)):
         return None
     stack, is_by_row = stack_of(x), block == (1, LARGEST)
@@ -148,7 +147,7 @@ def quantize(queue: Queue, x: DeviceArray, method: Method, out: Packed) -> None:
     if fast is None:
         rounder = Rounder.of(format.element, rounding, True, instruction_set(queue.gpu))
         x = x if x.dtype in DTYPES else convert.contiguous(queue, x, FLOAT32)
-        generic_quantize.quantize(queue, x, recipe_for(format, method.recipe), rounder, method, amax, out)
+        generic_quantize.quantize(queue, x, method.recipe_for(format), rounder, method, amax, out)
     elif blocking.block == "row":
         vectorized_rows.quantize(queue, fast.stack, _read_as(x), fast.writer, rounding, out)
     else:
@@ -199,15 +198,21 @@ def _reader(queue: Queue, format: BlockFormat, hadamard: bool) -> RunReader:
 def dequantize(queue: Queue, q: Packed, axis: int, out: DeviceArray) -> None:
     """`out` is contiguous, with its blocks along `axis`."""
     q = Packed(q.blocking, *[convert.contiguous(queue, part) for part in q.parts])
-    if q.blocking.bands > 1:
+    if q.blocking.bands > 1 and axis == out.ndim - 1:
         q = q.by_bands()
         out, axis = out.reinterpret(q.blocking.shape), axis + 1
     architecture = _set_for_decoding(queue, q.blocking.format.element)
     shifts = vectorized_dequantize.scale_shifts(q.blocking)
     target = out.transpose(axis_last(axis, out.ndim))
-    if architecture and shifts and _are_aligned(q.data) and (stack := stack_of(target)):
+    if (
+        architecture
+        and shifts
+        and q.blocking.bands == 1
+        and _are_aligned(q.data)
+        and (stack := stack_of(target))
+    ):
         vectorized_dequantize.dequantize(queue, q, shifts, stack, out.dtype, architecture)
-    elif target.strides is None:
+    elif target.strides is None and q.blocking.bands == 1:
         generic_dequantize.dequantize(queue, q, target)
     else:
         stored = queue.temporary(q.blocking.shape, out.dtype)

@@ -8,10 +8,10 @@ from numba import int32, int64
 
 from numbafp4.arithmetic.floats import FLOAT32, is_nan, reader
 from numbafp4.arithmetic.packing import Packing
-from numbafp4.arithmetic.primitives import Float, Int, add, bits_of, ceil_div, i32
-from numbafp4.arithmetic.recipes import Choice, Matrix, Recipe
+from numbafp4.arithmetic.primitives import Int, add, bits_of, ceil_div, i32, i64, multiply
+from numbafp4.arithmetic.recipes import Matrix, Recipe
 from numbafp4.compat import import_cuda
-from numbafp4.device.specialise import device, unrolled
+from numbafp4.device.specialise import device, registers, unrolled
 from numbafp4.formats import BlockFormat
 from numbafp4.kernels.grid import Strided, launch_strided
 from numbafp4.kernels.quant import convert
@@ -35,6 +35,8 @@ class ScaleParams(NamedTuple):
     factors: Annotated[Items, np.float32]
     scales: Annotated[Items, "scale_dtype"]
     global_scales: Annotated[Items, np.float32]
+    importance: Annotated[Items, np.float32]  # [matrices, its rows, columns]
+    importance_rows: int64
     amax: Annotated[Items, np.float32]
     amax_bits: int32
     has_amax: int64
@@ -45,6 +47,8 @@ class ScaleParams(NamedTuple):
 class ChooseScales(Strided):
     dtype: np.dtype
     recipe: Recipe
+    has_own_scales: bool = False
+    is_weighted: bool = False
 
     scale_dtype = property(scale_dtype)
 
@@ -57,13 +61,30 @@ class ChooseScales(Strided):
         return self.recipe.matrix(bits_of(params.amax[index]) if params.has_amax else params.amax_bits)
 
     @device
-    def error(self, params: ScaleParams, rows: range, column: Int, choice: Choice, matrix: Matrix) -> Float:
-        total, blocks = np.float32(0), params.blocks
+    def errors(
+        self, params: ScaleParams, index: Int, rows: range, column: Int, largest: Int, matrix: Matrix
+    ) -> tuple:
+        """Return a block's error under each of the recipe's candidates."""
+        recipe, count, blocks = self.recipe, self.recipe.candidates, params.blocks
+        if not count:
+            return ()
+        choices, totals = (
+            tuple(recipe.candidate(i, largest, matrix) for i in unrolled(count)),
+            registers(count, np.float32),
+        )
+        for i in unrolled(count):
+            totals[i] = 0
         for row in rows:
+            weights = (row if params.importance_rows > 1 else index) * blocks.columns
             for at in range(column, min(column + blocks.width, blocks.columns)):
                 x = reader(self.dtype)(params.x[row * blocks.columns + at])
-                total = add(total, self.recipe.error(x, choice, matrix))
-        return total
+                for i in unrolled(count):
+                    error = recipe.error(x, choices[i], matrix)
+                    totals[i] = add(
+                        totals[i],
+                        multiply(error, params.importance[weights + at]) if self.is_weighted else error,
+                    )
+        return tuple(totals[i] for i in unrolled(count))
 
 
 @cuda.jit
@@ -78,11 +99,12 @@ def choose_scales(spec: ChooseScales, params: ScaleParams) -> None:
         first_row, column = index * blocks.rows + down * blocks.height, across * blocks.width
         rows = range(first_row, min(first_row + blocks.height, (index + 1) * blocks.rows))
         matrix, largest = spec.matrix(params, index), bits_of(params.maxima[block])
-        errors = tuple(
-            spec.error(params, rows, column, recipe.candidate(i, largest, matrix), matrix)
-            for i in unrolled(recipe.candidates)
-        )
-        scale, params.factors[block] = recipe.choose(largest, matrix, errors)
+        if spec.has_own_scales:
+            own = params.scales[first_row * blocks.across + across if spec.format.scale else block]
+            scale, params.factors[block] = recipe.adopt(largest, matrix, i32(own))
+        else:
+            errors = spec.errors(params, index, rows, column, largest, matrix)
+            scale, params.factors[block] = recipe.choose(largest, matrix, errors)
         if spec.format.scale:
             for row in rows:
                 params.scales[row * blocks.across + across] = scale
@@ -115,13 +137,13 @@ def encode_blocks(spec: EncodeBlocks, params: CodeParams) -> None:
     packing, blocks = spec.packing, params.blocks
     groups = ceil_div(blocks.columns, packing.codes)
     for index in range(cuda.grid(1), blocks.matrices * blocks.rows * groups, cuda.gridsize(1)):
-        row, first, word = index // groups, index % groups * packing.codes, i32(0)
+        row, first, word = index // groups, index % groups * packing.codes, i64(0)
         for column in range(first, min(first + packing.codes, blocks.columns)):
             factor, position = params.factors[block_of(blocks, row, column)], row * blocks.columns + column
             if not is_nan(factor):
                 scaled = spec.recipe.apply(reader(spec.dtype)(params.x[position]), factor)
                 code = spec.rounder.encode(scaled, position, params.random)
-                word = i32(word | code << packing.element.bits * (column - first))
+                word |= i64(code) << packing.element.bits * (column - first)
         packing.store(params.data, index, word)
 
 
@@ -145,11 +167,15 @@ def quantize(
     if amax is None:
         amax = Amax(matrix_maxima(queue, maxima, blocking) if recipe.format.has_global_scale else None)
     factors = queue.temporary(maxima.shape, FLOAT32)
-    arrays = (x, maxima, factors, out.scales, out.global_scale)
-    params = ScaleParams(*arrays, amax.array, amax.bits, amax.array is not None, blocks)
-    launch_strided(
-        queue, choose_scales, ChooseScales(x.dtype, recipe), max(maxima.size, blocks.matrices), params
-    )
+    importance, importance_rows = method.importance, 1
+    if importance is not None:
+        importance_rows = importance.shape[-2] if importance.ndim > 1 else 1
+        shape = (*x.shape[:-2], *importance.shape[-2:-1], blocks.columns)
+        importance = convert.contiguous(queue, importance.broadcast_to(shape), FLOAT32)
+    arrays = (x, maxima, factors, out.scales, out.global_scale, importance)
+    params = ScaleParams(*arrays, importance_rows, amax.array, amax.bits, amax.array is not None, blocks)
+    choice = ChooseScales(x.dtype, recipe, method.scales is not None, importance is not None)
+    launch_strided(queue, choose_scales, choice, max(maxima.size, blocks.matrices), params)
     spec = EncodeBlocks(x.dtype, recipe, rounder)
     codes = CodeParams(x, factors, out.data, blocks, Randomness.of(method.rounding))
     launch_strided(queue, encode_blocks, spec, out.data.size // spec.packing.nbytes, codes)

@@ -86,11 +86,12 @@ class RunWriter:
 
     @device
     def choose(self, values: tuple, amax_bits: Int, matrix: Matrix) -> Choice:
-        """A recipe with candidates must have blocks of one run, since their errors are summed in order."""
+        """A recipe with candidates must have an estimate, and blocks of one run."""
         count = self.recipe.candidates
-        if self.recipe.estimate:
-            errors, are_enough = self.recipe.estimate(values, amax_bits, matrix)
-        if self.recipe.estimate is None or not are_enough:
+        if not count:
+            return self.recipe.choose(amax_bits, matrix, ())
+        errors, are_enough = self.recipe.estimate(values, amax_bits, matrix)
+        if not are_enough:
             errors = tuple(self.error(values, i, amax_bits, matrix) for i in unrolled(count))
         return self.recipe.choose(amax_bits, matrix, errors)
 
@@ -178,7 +179,7 @@ def block_shape(blocking: Blocking, recipe: Recipe) -> tuple[int, int] | None:
     else:
         shape = block if isinstance(block, tuple) else (1, block)
         is_usual = shape[0] in HEIGHTS and shape[1] in WIDTHS
-    return shape if is_usual and (shape == (1, RUN) or not recipe.candidates) else None
+    return shape if is_usual and (not recipe.candidates or (recipe.estimate and shape == (1, RUN))) else None
 
 
 def quantize(
