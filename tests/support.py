@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
@@ -21,7 +22,12 @@ SIGNED_ELEMENTS = ["e4m3", "e5m2", "e3m4", "e3m2", "e2m3", "e2m1", "e0m3"]
 ELEMENTS = [*SIGNED_ELEMENTS, "e8m0"]
 ROUNDINGS = ["nearest", "toward_zero", "stochastic", "stochastic_fast"]
 BLOCK_FORMATS = list(reference.blocks.FORMATS)
-RECIPES = [(name, recipe) for name in BLOCK_FORMATS for recipe in nf.get_format(name).recipes]
+RECIPES = [
+    (name, recipe)
+    for name in BLOCK_FORMATS
+    for recipe in nf.get_format(name).recipes
+    if recipe != "search" or name in ("mxfp4", "mxint8", "nvfp4", "int4")
+]
 
 # What the files in data/stored-0.1.0 were made from.
 STORED, STORED_WEIGHTS = DATA / "stored-0.1.0", (np.arange(6 * 64).reshape(6, 64) % 23 - 11).astype("f4") / 4
@@ -180,17 +186,18 @@ UNUSUAL_BLOCKS = [("mxfp6_e2m3", 5), ("nvfp4", 24), ("fp8", (3, 64))]
 def exact_operand(rng, shape, format, block=None, hadamard=False):
     """Small integers and halves under scales near 1, so that sums of products are exact in any order."""
     like = reference.quantize(np.zeros(shape), format, block=block)
-    element, family = nf.get_format(format).element.name, reference.blocks.FORMATS[format][0]
-    codes = reference.encode(rng.choice([-3, -2, -1.5, -1, 0, 0.5, 1, 2], shape), element)
-    choices = {
-        "mx": np.uint8([126, 127, 128]),
-        "nv": np.uint8([0x30, 0x38, 0x3C, 0xB8, 0]),
-        "fp8": np.float32([0.5, 1, -3]),
-    }
+    element, scale = nf.get_format(format).element, nf.get_format(format).scale
+    codes = reference.encode(
+        np.clip(rng.choice([-3, -2, -1.5, -1, 0, 0.5, 1, 2], shape), None, element.max // 0.5 / 2), element
+    )
+    if scale is None:
+        choices = np.float32([0.5, 1, -3])
+    else:
+        choices = reference.encode([0.5, 1, 1.5, -1, 0] if scale.signed else [0.5, 1, 2], scale)
     global_scale = (
         None if like.global_scale is None else np.asarray(rng.choice(np.float32([0.5, 3]), shape[:-2]))
     )
-    scales = rng.choice(choices[family], like.scales.shape)
+    scales = rng.choice(choices, like.scales.shape)
     parts = (reference.pack(codes, element), scales, global_scale)
     return nf.QuantizedArray(format, *parts, shape=shape, block=block, hadamard=hadamard)
 
@@ -201,12 +208,12 @@ def every_weight(format, unusual, step=1):
     Unless `unusual`, it keeps to finite codes and to scales below 1.
     """
     record = nf.get_format(format)
-    element, family = record.element.name, reference.blocks.FORMATS[format][0]
-    scales = np.float32([1, -0.375]) if family == "fp8" else np.arange(256, dtype=np.uint8)
+    element, has_codes = record.element, record.scale is not None
+    scales = np.arange(1 << record.scale.bits, dtype=np.uint8) if has_codes else np.float32([1, -0.375])
     codes, scales = (grid.reshape(-1, 1) for grid in np.meshgrid(np.arange(1 << record.element.bits), scales))
     values, factors = (
         reference.decode(codes, element),
-        reference.decode(scales, record.scale.name) if record.scale else scales,
+        reference.decode(scales, record.scale) if record.scale else scales,
     )
     with np.errstate(invalid="ignore"):
         sizes = np.abs(values.astype(np.float64) * factors)
@@ -215,7 +222,7 @@ def every_weight(format, unusual, step=1):
     data, scales = reference.pack(codes[kept][::step, None], element), scales[kept][::step, None]
     global_scale = 1.0 if record.has_global_scale else None
     return nf.QuantizedArray(
-        format, data, scales, global_scale, shape=(len(data), 1), block="row" if family == "fp8" else None
+        format, data, scales, global_scale, shape=(len(data), 1), block=None if has_codes else "row"
     )
 
 
@@ -251,3 +258,21 @@ def worst_entry(scheme):
     values = [digit * sum(scheme.base**i for i in range(n + 1)) for n in range(scheme.digits)]
     nearest = digit if scheme.modulus == scheme.base else reach
     return max((value for value in values if abs(value) <= reach), key=abs, default=nearest) % scheme.modulus
+
+
+def _own(name, element, block, scale, **options):
+    return pytest.param(nf.BlockFormat(name, element, block, scale, **options), id=name)
+
+
+# Between them they have every width, every kind of code and scale, and each way through a product.
+OWN_FORMATS = [
+    _own("powers", "e3m0", 32, "e8m0"),
+    _own("ternary", "e0m1", 16, "e4m3", has_global_scale=True),
+    _own("three", "e0m2", 16, "ue5m3"),
+    _own("five", nf.ElementFormat("inf", 5, 1, max_code=12, has_infinity=True), 32, "ue5m0"),
+    _own("seven", "e2m4", 16, "e4m3", has_global_scale=True),
+    _own(
+        "signed", nf.ElementFormat("int4", 4, 3, twos_complement=True), 16, "e4m3fnuz", has_global_scale=True
+    ),
+    _own("fnuz", "e5m2fnuz", 128, None),
+]

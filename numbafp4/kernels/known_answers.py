@@ -112,5 +112,5 @@ def _operand(format: BlockFormat, types: Multiply, rows: int, side: int) -> tupl
     scales = reference.encode(scales, format.scale.name) if format.scale else scales
     global_scale = np.array([3], np.float32) if format.has_global_scale else None
     parts = reference.pack(codes, element.name), scales, global_scale
-    decoded = reference.dequantize(reference.Quantized(format.name, *parts, blocking.shape, block=block))
+    decoded = reference.dequantize(reference.Quantized(format, *parts, blocking.shape, block=block))
     return Packed(blocking, *parts), decoded[0].astype(np.float64)

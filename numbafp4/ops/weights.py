@@ -52,9 +52,7 @@ def _plan_prepare(q: Any, gpu: int | None) -> Plan:
 
 
 def can_read_back(blocking: Blocking) -> bool:
-    """A GPU folds one-byte scales into float32 if their blocks cut a multiply's 16 columns."""
-    is_whole = not blocking.format.scale or blocking.blocks_across == 1 or blocking.block_columns % 16 == 0
-    return is_whole and 0 not in blocking.shape
+    return (blocking.has_scales_in_atoms or not blocking.format.scale) and 0 not in blocking.shape
 
 
 def read_back(w: PreparedWeights) -> QuantizedArray:

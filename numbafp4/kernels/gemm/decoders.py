@@ -10,14 +10,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from numbafp4.arithmetic.primitives import Int, i32, select
+from numbafp4.arithmetic.elements import decoder
+from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
+from numbafp4.arithmetic.primitives import Int, bits_of, i32, select
 from numbafp4.device.ptx.memory import load_words
 from numbafp4.device.ptx.mma import BF16, Multiply
 from numbafp4.device.ptx.packed import multiply_by_half, multiply_each_half
 from numbafp4.device.ptx.warp import from_partner_lane
 from numbafp4.device.ptx.words import permute_bytes, select_bits
 from numbafp4.device.specialise import device, inline, unrolled
-from numbafp4.formats import E4M3
+from numbafp4.formats import E4M3, ElementFormat
 from numbafp4.kernels.gemm.layout import (
     ATOM_K,
     CHANNEL_STEP,
@@ -159,6 +161,8 @@ class ToBf16(Decoder):
     def scaler(self) -> Any:
         if self.codes.scale is None:
             return ConstantScaler(self.codes.placement)
+        if not self.codes.is_folded:
+            return DecodingScaler(self.codes.scale, self.codes.placement)
         if self.codes.scale == E4M3:
             return E4m3Scaler()
         return LargeE8m0Scaler(self.codes.placement) if self.has_special_values else E8m0Scaler()
@@ -198,9 +202,12 @@ class NibblesToBf16(ToBf16):
 
     @device
     def as_element(self, pair: Int) -> Int:
-        if self.codes.element.mantissa_bits < 3:
+        """Move the exponent's lowest bit to bfloat16's. It is there already in E2M1."""
+        if self.codes.element.mantissa_bits == 1:
             return pair
-        # One bit lower, an integer lies in the subnormals and the first binade, which share a step.
+        if self.codes.element.mantissa_bits == 0:
+            return i32(pair + (pair & 0x01C0 * _BOTH))
+        # One bit lower, even an integer of three bits lies in the subnormals and the first binade.
         return i32(pair - ((pair & 0x01C0 * _BOTH) >> 1))
 
 
@@ -237,12 +244,32 @@ class BytesToBf16(ToBf16):
         element = self.codes.element
         extended = permute_bytes(word, 0, 0x9180 + 0x2222 * (lane & 1))  # two bytes, each with its sign
         shift = 7 - element.mantissa_bits
+        if element.twos_complement:
+            carries = extended >> 15 & _BOTH
+            return i32(((extended ^ carries * 0xFF) & 0xFF * _BOTH) + carries << shift | extended & _SIGNS)
         magnitudes, headroom = (0x7F << shift) * _BOTH, (0x8000 - (element.max_code + 1 << shift)) * _BOTH
         pair = i32((extended << shift) & (_SIGNS | magnitudes))
-        if self.has_special_values and element.has_nan:
+        if not (self.has_special_values and element.has_nan):
+            return pair
+        if self.has_usual_specials:
             # A code above the largest carries into the sign bit, and gets a full exponent.
             return i32(pair | ((((pair & magnitudes) + headroom) & _SIGNS) >> 15) * 0x7F80)
-        return pair
+        return permute_bytes(
+            self.or_special(extended, pair), self.or_special(extended >> 16, pair >> 16), 0x5410
+        )
+
+    @property
+    def has_usual_specials(self) -> bool:
+        """Say whether they lie in one binade, where a zero mantissa is infinity and any other is NaN."""
+        element = self.codes.element
+        binade, first = divmod(element.max_code + 1, 1 << element.mantissa_bits)
+        is_last = binade == element.top_code >> element.mantissa_bits
+        return element.is_symmetric and is_last and element.has_infinity == (first == 0)
+
+    @device
+    def or_special(self, byte: Int, placed: Int) -> Int:
+        value = decoder(self.codes.element)(self.codes.restore_code(byte))
+        return select(magnitude_bits(value) >= INFINITY, bits_of(value) >> 16, placed)
 
 
 # A scaler's `word` holds both channels' stored scales for two blocks, and `half` says which block is meant.
@@ -261,6 +288,25 @@ class ConstantScaler:
     @device
     def apply(self, pair: Int, word: Int, half: int, channel: int) -> Int:
         return _times(pair, (127 + min(self.placement, 127) << 7) * _BOTH, 0)
+
+
+@dataclass(frozen=True)
+class DecodingScaler:
+    """Takes scales of any format. The codes get their own values first, and then the scales."""
+
+    scale: ElementFormat
+    placement: int
+
+    @device
+    def apply(self, pair: Int, word: Int, half: int, channel: int) -> Int:
+        pair = _times(pair, 127 + min(self.placement, 127) << 7, 0)
+        if self.placement > 127:
+            pair = _times(pair, self.placement << 7, 0)
+        return _times(pair, bits_of(decoder(self.scale)(word >> 16 * half + 8 * channel)), 1)
+
+    @device
+    def apply_each(self, pair: Int, word: Int) -> Int:
+        return permute_bytes(self.apply(pair, word, 0, 0), self.apply(pair, word, 1, 0), 0x7610)
 
 
 @dataclass(frozen=True)

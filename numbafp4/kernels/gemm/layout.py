@@ -12,10 +12,12 @@ of the tensor cores' A operand. Lane `t` has channels `2 * (t // 4)` and the nex
     channel    first    second       first    second
     K          its place, t % 4      the same in the step's second half
 
-**Bytes** (6-bit codes are widened) are stored `[channel][4 chunks of 16 along K][t // 4][16 bytes]`. These
-are the *core matrices* that wgmma reads from shared memory, so they can be either of its operands.
+**Bytes** are stored `[channel][4 chunks of 16 along K][t // 4][16 bytes]`, and narrower codes get their
+signs at the top. These are the *core matrices* that wgmma reads from shared memory, so they can be either of
+its operands.
 
-**4-bit codes** are stored `[t][half of a step of 16][block of 32]`, a word for each. Its nibbles are:
+**Nibbles** hold finite, symmetric codes of up to 4 bits. They are stored `[t][half of a step of 16][block of
+32]`, a word for each:
 
     nibble     7      6      5      4      3      2      1      0
     K          odd    odd    odd    odd    even   even   even   even
@@ -25,8 +27,9 @@ are the *core matrices* that wgmma reads from shared memory, so they can be eith
 The two bytes of each half swap their signs. Then eleven instructions place all eight codes in bfloat16s, and
 about as many look them up in a table of FP8 bytes.
 
-**Scales** are `[t // 4][block][channel]`, each stored as bits of the bfloat16 that turns a placed code into
-the weight. A NaN scale has zero codes, and is decoded as infinity: their product is NaN.
+**Scales** are `[t // 4][block][channel]`. Those of MX and NVFP4 are *folded*: stored as bits of the bfloat16
+that turns a placed code into the weight. A NaN scale then has zero codes, and is decoded as infinity: their
+product is NaN. Other scales are stored as they are, and cost a second multiply.
 """
 
 import functools
@@ -40,7 +43,7 @@ from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
 from numbafp4.arithmetic.primitives import Float, Int, ceil_div, float_of, i32, minimum, select
 from numbafp4.blocking import Blocking
 from numbafp4.device.specialise import device, inline, unrolled
-from numbafp4.formats import E2M1, E4M3, E8M0, ElementFormat
+from numbafp4.formats import E2M1, E4M3, E8M0, BlockFormat, ElementFormat
 
 ATOM_N, ATOM_K = 64, 64
 WARP_N = 16
@@ -73,11 +76,23 @@ class Codes:
     element: ElementFormat
     scale: ElementFormat | None
     block: int
+    is_folded: bool = True
+
+    @property
+    def folded(self) -> ElementFormat | None:
+        """The format of the scales, if they are folded."""
+        return self.scale if self.is_folded else None
+
+    @property
+    def bits(self) -> int:
+        """The room that a code takes."""
+        element = self.element
+        return 4 if element.bits <= 4 and element.is_symmetric and not element.has_nan else 8
 
     @property
     def code_bytes(self) -> int:
         """The size of a warp fragment's codes."""
-        return WARP_N * ATOM_K // (2 if self.element.bits == 4 else 1)
+        return WARP_N * ATOM_K * self.bits // 8
 
     @property
     def scale_words(self) -> int:
@@ -95,18 +110,18 @@ class Codes:
     @property
     def placement(self) -> int:
         """A code placed in a bfloat16 is worth its value times 2**-placement."""
-        return 128 if self.element.mantissa_bits + 1 == self.element.bits else 127 - self.element.bias
+        return 127 - self.element.bias - (self.bits == 4 and self.element.mantissa_bits == 3)
 
     @property
     def shortfall(self) -> float:
         """Decoded weights still need multiplying by this, which the fp32 scales include."""
-        gain = (
-            self.placement if self.scale == E8M0 else _E4M3_GAIN if self.scale else min(self.placement, 127)
-        )
-        return 2.0 ** (self.placement - gain)
+        if self.scale and self.folded != E4M3:
+            return 1.0
+        return 2.0 ** (self.placement - (_E4M3_GAIN if self.scale else min(self.placement, 127)))
 
     @property
     def has_fp32_scales(self) -> bool:
+        """Say whether it may have them."""
         return self.scale != E8M0
 
     @property
@@ -117,7 +132,7 @@ class Codes:
     @property
     def may_have_special_values(self) -> bool:
         """Say whether the header's flag can be set."""
-        return self.scale == E8M0 or self.element.has_nan
+        return self.folded == E8M0 or self.element.has_nan
 
     @functools.cached_property
     def per_shortfall(self) -> np.float32:
@@ -129,6 +144,8 @@ class Codes:
 
         An E8M0 scale is stored plus the placement. A *large* one reaches 255 by that, and wraps round.
         """
+        if not self.is_folded:
+            return i32(scale)
         if self.scale == E8M0:
             return i32(scale + self.placement & 0xFF)
         bits = magnitude_bits(decoder(E4M3)(scale))
@@ -137,14 +154,16 @@ class Codes:
     @device
     def load_scale(self, stored: Int) -> Float:
         """Return a stored scale's magnitude over the shortfall, as a float32."""
-        if self.scale == E8M0:
-            return decoder(E8M0)(self.restore_scale(stored))
+        if self.folded != E4M3:
+            return decoder(self.scale)(self.restore_scale(stored))
         bits = select(stored >= _E4M3_NAN, INFINITY, (stored + _E4M3_REBIAS) << 20)
         return float_of(bits) * self.per_shortfall
 
     @device
     def restore_scale(self, stored: Int) -> Int:
-        """Return a stored scale's own code, without its sign."""
+        """Return a stored scale's own code. A folded one has lost its sign."""
+        if not self.is_folded:
+            return i32(stored)
         if self.scale == E8M0:
             return i32(stored - self.placement & 0xFF)
         subnormal = (stored & 7 | 8) >> (16 - (stored >> 3) & 31)
@@ -169,14 +188,27 @@ class Codes:
     @device
     def read_code(self, words: Any, atom: Int, channel: Int, column: Int) -> Int:
         fragment, row = atom + channel // WARP_N * (self.fragment_bytes // 4), channel % WARP_N
-        if self.element.bits == 4:
+        if self.bits == 4:
             lane = row // 2 * 4 + column % 8 // 2
             word = i32(words[fragment + lane * 4 + column % 16 // 8 * 2 + column // 32])
             nibble = column % 2 * 4 + row % 2 * 2 + column % 32 // 16
-            return i32(word >> 4 * nibble & 7 | word >> 4 * (nibble ^ 2) & 8)
+            return self.restore_code(word >> 4 * nibble & 7 | word >> 4 * (nibble ^ 2) & 8)
         start = row % 2 * CHANNEL_STEP + column // 16 * CHUNK_STEP + row // 2 * 16 + column % 16
-        byte = i32(words[fragment + start // 4]) >> 8 * (column % 4)
-        return i32((byte & 0x80) >> 8 - self.element.bits | byte & 0x7F)
+        return self.restore_code(i32(words[fragment + start // 4]) >> 8 * (column % 4))
+
+    @device
+    def store_code(self, code: Int) -> Int:
+        """Move the sign to the top of the code's room. An integer's is extended."""
+        element, room = self.element, self.bits
+        sign = code & 1 << element.bits - 1
+        if element.twos_complement:
+            return i32(code - 2 * sign & 0xFF)
+        return i32(code - sign | sign << room - element.bits)
+
+    @device
+    def restore_code(self, stored: Int) -> Int:
+        sign = stored & 1 << self.bits - 1
+        return i32(sign >> self.bits - self.element.bits | stored & self.element.top_code)
 
 
 class Layout(NamedTuple):
@@ -206,17 +238,24 @@ class Layout(NamedTuple):
         return self.fp32_scales_start + 4 * self.experts * self.expert_floats
 
 
+def _can_fold(format: BlockFormat) -> bool:
+    """Folding E4M3 moves its sign and zero to the codes, and leaves a shortfall for the global scale."""
+    element = format.element
+    is_plain = element.is_symmetric and not element.has_nan and element.exponent_bits <= 5
+    return format.scale == E8M0 or (format.scale == E4M3 and format.has_global_scale and is_plain)
+
+
 def span_of(blocking: Blocking) -> int:
     return WHOLE if blocking.blocks_across <= 1 else blocking.block_columns
 
 
 @functools.lru_cache(maxsize=1024)
 def layout_of(blocking: Blocking) -> Layout:
-    """Put one-byte scales into the atoms, repeated if need be, unless their blocks cut a step of 16."""
     format, (experts, n, k), width = blocking.format, blocking.shape, span_of(blocking)
     n_blocks, k_atoms = ceil_div(n, ATOM_N), ceil_div(k, ATOM_K)
-    if format.scale and width % 16 == 0:
-        codes = Codes(format.element, format.scale, 32 if width % 32 == 0 and format.block == 32 else 16)
+    if blocking.has_scales_in_atoms:
+        block = 32 if width % 32 == 0 and format.block != 16 else 16
+        codes = Codes(format.element, format.scale, block, _can_fold(format))
         spans = int(format.has_global_scale)
         return Layout(codes, experts, n_blocks, k_atoms, WHOLE * spans, spans, is_level=True)
     k_atoms += k_atoms % 2  # FP8 multiplies take them in pairs

@@ -94,8 +94,8 @@ def plan_for(queue: Queue, product: Product, own_epilogue: type | None = None) -
 
 def decoder_for(codes: Codes, types: Multiply, is_transposed: bool = False) -> decoders.Decoder:
     if is_transposed:
-        return TransposedNibbles(codes) if codes.element.bits == 4 else TransposedBytes(codes)
-    if codes.element.bits != 4:
+        return TransposedNibbles(codes) if codes.bits == 4 else TransposedBytes(codes)
+    if codes.bits != 4:
         return decoders.BytesToBf16(codes) if types == BF16 else decoders.RawBytes(codes, types)
     kinds = {BF16: decoders.NibblesToBf16, W4A8: NibblesToE5m2}
     return kinds.get(types, decoders.RawNibbles)(codes, types)

@@ -67,8 +67,10 @@ def read_back_parts(spec: ReadBack, params: Params) -> None:
     for index in range(first, rows * params.row_bytes, step):
         row, byte = divmod(index, params.row_bytes)
         column, shift = divmod(8 * byte, codes.element.bits)
-        pair = spec.code(params, row, column) | spec.code(params, row, column + 1) << codes.element.bits
-        params.data[index] = pair >> shift & 0xFF
+        word = i32(0)
+        for i in range(8 // codes.element.bits + 2 * (8 % codes.element.bits > 0)):
+            word = i32(word | spec.code(params, row, column + i) << codes.element.bits * i)
+        params.data[index] = word >> shift & 0xFF
     if codes.scale is not None:
         for index in range(first, rows * params.row_scales, step):
             row, column = index // params.row_scales, index % params.row_scales * params.block

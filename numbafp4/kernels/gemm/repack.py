@@ -7,6 +7,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numba import int64
 
+from numbafp4.arithmetic.elements import decoder
+from numbafp4.arithmetic.floats import INFINITY, magnitude_bits
 from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Int, ceil_div, i32
 from numbafp4.blocking import Blocking
@@ -58,30 +60,29 @@ class Repack:
 
     @property
     def ordinary_scale(self) -> int:
-        return 0x38 if self.codes.scale == E4M3 else 64
+        return 0x38 if self.codes.scale == E4M3 else 64 if self.codes.is_folded else 0
 
     @device
     def register(self, params: Params, row: Int, column: Int) -> Int:
         """Return the codes of one register. Those past the edges are zero, whatever the padding holds."""
-        bits, sign = self.codes.element.bits, 1 << self.codes.element.bits - 1
-        count, spacing = (2, 4) if bits == 4 else (4, 8)
+        codes, element = self.codes, self.codes.element
         source, joined, is_void, flip = params.source, i32(0), False, 0
-        # A stored scale has no sign and is never zero, so the codes take those on.
-        if self.codes.scale is not None:
+        # A folded scale has no sign and is never zero, so the codes take those on.
+        if codes.folded is not None:
             scale = scale_at(source, row, column, self.ordinary_scale)
-            is_void = (scale & 0x7F) in (0, 0x7F) if self.codes.scale == E4M3 else scale == 0xFF
-            flip = sign if self.codes.scale == E4M3 and scale >> 7 else 0
-        for i in range(0 if row < 0 or is_void else min(count, source.k - column)):
-            code = code_in_row(source.data, row * source.row_bytes, column + i, bits) ^ flip
-            if code & (sign - 1) > self.codes.element.max_code:
+            is_void = (scale & 0x7F) in (0, 0x7F) if codes.scale == E4M3 else scale == 0xFF
+            flip = 1 << element.bits - 1 if codes.scale == E4M3 and scale >> 7 else 0
+        for i in range(0 if row < 0 or is_void else min(codes.bits // 2, source.k - column)):
+            code = code_in_row(source.data, row * source.row_bytes, column + i, element.bits) ^ flip
+            if element.has_nan and magnitude_bits(decoder(element)(code)) >= INFINITY:
                 params.header[0] = 1
-            joined = i32(joined | (code & (sign - 1) | (code & sign) << spacing - bits) << spacing * i)
+            joined = i32(joined | codes.store_code(code) << codes.bits * i)
         return joined
 
     @device
     def code_word(self, params: Params, expert: Int, first: Int, start: Int, index: Int) -> Int:
         """Return a word of the warp fragment whose first channel and column these are."""
-        if self.codes.element.bits == 4:
+        if self.codes.bits == 4:
             rows = _rows_of_lane(params.n, expert, first + index // 16 * 2)
             column = start + index % 2 * 32 + index // 2 % 2 * 8 + index // 4 % 4 * 2
             pairs = tuple(self.register(params, rows[i // 2], column + i % 2 * 16) for i in unrolled(4))

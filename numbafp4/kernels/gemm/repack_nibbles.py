@@ -124,7 +124,9 @@ class RepackAtoms:
 def can_serve(packed: Packed, codes: Codes) -> bool:
     """The parts must be contiguous."""
     blocking, (experts, n, k) = packed.blocking, packed.blocking.shape
-    is_usual = blocking.format.element.bits == 4 and codes.scale and blocking.block_columns == codes.block
+    is_usual = (
+        codes.element.bits == codes.bits == 4 and codes.folded and blocking.block_columns == codes.block
+    )
     is_whole = n % ATOM_N == k % ATOM_K == 0 and 0 < experts * n < 1 << 31 and k
     return bool(is_usual and is_whole and not (packed.data.pointer | packed.scales.pointer) % 16)
 

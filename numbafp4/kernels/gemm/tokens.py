@@ -8,14 +8,14 @@ import numpy as np
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.mma import BF16, Multiply
-from numbafp4.formats import E0M3, E4M3
+from numbafp4.formats import E0M3, E4M3, E8M0, NATIVE_ELEMENTS
 from numbafp4.kernels.gemm.fp32_scales import fill_fp32_scales
 from numbafp4.kernels.gemm.layout import FP32_SCALE_SPAN, WHOLE, Codes, Layout, span_of
 from numbafp4.kernels.gemm.product import Tokens
 from numbafp4.kernels.gemm.scaled_rows import scaled_rows
 from numbafp4.kernels.gemm.sm90_w4a8 import LONGEST_K
 from numbafp4.kernels.quant import casts, convert
-from numbafp4.kernels.quant.generic import hadamard
+from numbafp4.kernels.quant.generic import hadamard, packing
 from numbafp4.operands import Packed, fp8_tokens
 from numbafp4.rounding import Method
 from numbafp4.runtime.queue import Queue
@@ -23,7 +23,10 @@ from numbafp4.runtime.views import DeviceArray
 
 
 def suits_tensor_cores(x: DeviceArray | Packed | Tokens, layout: Layout) -> bool:
-    """Say whether all float32 scales change only where a kernel can apply them to its sums."""
+    """Say whether bfloat16 holds `x`, and float32 scales change only where sums can take them."""
+    format = x.blocking.format if isinstance(x, Packed) else None
+    if format and format.scale and not format.fits_bfloat16:
+        return False
     x_span = span_of(x.blocking) if isinstance(x, Packed) and not x.blocking.format.scale else 0
     return {x_span, layout.span} <= {0, FP32_SCALE_SPAN, WHOLE}
 
@@ -33,6 +36,11 @@ def multiply_for(x: Blocking, codes: Codes, architecture: str) -> Multiply:
     scale, elements = x.format.scale, (codes.element, x.format.element)
     types = Multiply(codes.element.name, x.format.element.name, scale.name if scale else None)
     if scale != codes.scale or (not scale and any(element.bits != 8 for element in elements)):
+        return BF16
+    is_native = scale in (None, E8M0) or (
+        scale == codes.folded and x.format.has_global_scale and types.is_packed
+    )
+    if not is_native or any(element not in NATIVE_ELEMENTS for element in elements):
         return BF16
     if scale:
         # E0M3 is reported to fault with a scale for every 32.
@@ -86,8 +94,10 @@ def unrounded(queue: Queue, x: Packed, types: Multiply, codes: Codes) -> Tokens:
     if format.scale:
         values = decoded(queue, x, BFLOAT16)
     else:
-        values = queue.temporary(x.blocking.shape, BFLOAT16)
-        casts.decode(queue, x.data, format.element, values)
+        values, each = queue.temporary(x.blocking.shape, BFLOAT16), x.data
+        if format.element.bits < 8:
+            packing.unpack(queue, x.data, format.element, each := queue.temporary(values.shape, np.uint8))
+        casts.decode(queue, each, format.element, values)
     return Tokens(values, BF16, fp32_scales)
 
 
