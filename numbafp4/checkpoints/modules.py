@@ -9,6 +9,7 @@ from numbafp4.checkpoints.container import File, Tensor
 from numbafp4.checkpoints.entries import Entry
 from numbafp4.checkpoints.files import parse_object
 from numbafp4.checkpoints.own import PARTS
+from numbafp4.formats import from_stored
 from numbafp4.quantized import QuantizedArray
 
 # Global scales by their weights' names, where a layout stores a divisor that does not invert to them.
@@ -33,7 +34,7 @@ def _joined(layout: Tensor, parts: list[Tensor]) -> QuantizedArray:
     record.pop("bands", None)
     if len(parts) < 2 or record.keys() != {"format", "shape", "axis", "block", "hadamard"}:
         raise ValueError("its scales are missing, or its layout is malformed")
-    return QuantizedArray(record.pop("format"), *[part.array() for part in parts], **record)
+    return QuantizedArray(from_stored(record.pop("format")), *[part.array() for part in parts], **record)
 
 
 def with_exact_scales(entries: Mapping[str, Entry], files: Sequence[File]) -> dict[str, Entry]:

@@ -15,11 +15,12 @@ from numbafp4.checkpoints.container import DTYPES, METADATA, File
 from numbafp4.checkpoints.entries import Entry
 from numbafp4.checkpoints.files import parse_object, whole_file
 from numbafp4.checkpoints.writer import Slot, Writer
+from numbafp4.formats import from_stored, is_built_in, to_stored
 from numbafp4.quantized import QuantizedArray
 from numbafp4.runtime.context import Operand, to_host
 
-# Version 2 adds global scales for bands of rows. A file that has none is written as version 1.
-KEY, _VERSIONS = "numbafp4", (1, 2)
+# Version 2 adds global scales for bands of rows, and version 3 more formats. A file takes the lowest it can.
+KEY, _VERSIONS = "numbafp4", (1, 2, 3)
 PARTS = ("data", "scales", "global_scale")
 # Every release of safetensors that is supported opens these.
 _NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "C64" and "FNUZ" not in name}
@@ -44,7 +45,7 @@ def save_checkpoint(path: str | os.PathLike[str], tensors: Mapping[str, Any]) ->
         if isinstance(value, QuantizedArray):
             parts = {operand.name: operand for operand in value._operands(name)}
             record["tensors"][name] = describe(value)
-            record["version"] = 2 if value._blocking.bands > 1 else record["version"]
+            record["version"] = max(record["version"], _version_for(value))
         else:
             parts = {name: Operand(value, f"tensors[{name!r}]")}
         if clash := parts.keys() & operands.keys():
@@ -59,10 +60,16 @@ def save_checkpoint(path: str | os.PathLike[str], tensors: Mapping[str, Any]) ->
             writer.write(name, to_host(operand))
 
 
+def _version_for(q: QuantizedArray) -> int:
+    is_first = is_built_in(q.format) and q.format.name.startswith(("mxfp", "nvfp", "fp8"))
+    has_bands = q._blocking.bands > 1
+    return 3 if not is_first or (has_bands and q.axis != q.ndim - 1) else 1 + has_bands
+
+
 def describe(q: QuantizedArray) -> dict[str, Any]:
     """Return the constructor's arguments other than the parts, for JSON."""
     return {
-        "format": q.format.name,
+        "format": to_stored(q.format),
         "shape": q.shape,
         "axis": q.axis,
         "block": q.block,
@@ -92,7 +99,7 @@ def entries_of(file: File) -> dict[str, Entry]:
     record = parse_object(file.metadata[KEY], f"the {KEY} metadata of {file.path}")
     if (version := record.get("version")) not in _VERSIONS or type(version) is not int:
         raise ValueError(
-            f"{file.path} has format version {version!r}, but this release reads 1 and 2: upgrade numbafp4"
+            f"{file.path} has format version {version!r}, but this release reads 1 to 3: upgrade numbafp4"
         )
     quantized, arrays = record.get("tensors"), record.get("arrays", {})
     if not isinstance(quantized, dict) or not isinstance(arrays, dict):
@@ -112,9 +119,11 @@ def entries_of(file: File) -> dict[str, Entry]:
 
 
 def _parts_of(described: Any) -> tuple[str, ...]:
-    return (
-        PARTS if isinstance(described, dict) and str(described.get("format")).startswith("nv") else PARTS[:2]
+    format = described.get("format") if isinstance(described, dict) else None
+    has_global_scale = (
+        format.get("has_global_scale") if isinstance(format, dict) else str(format).startswith("nv")
     )
+    return PARTS if has_global_scale else PARTS[:2]
 
 
 def _quantized(file: File, name: str, described: Any) -> QuantizedArray:
@@ -130,7 +139,9 @@ def _quantized(file: File, name: str, described: Any) -> QuantizedArray:
     }:
         raise ValueError("its record in the metadata is malformed")
     options = dict(described)
-    return QuantizedArray(options.pop("format"), *[file.tensors[part].array() for part in names], **options)
+    return QuantizedArray(
+        from_stored(options.pop("format")), *[file.tensors[part].array() for part in names], **options
+    )
 
 
 def _array(content: np.ndarray, described: Any) -> np.ndarray:

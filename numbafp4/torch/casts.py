@@ -1,6 +1,8 @@
 """What the casts become while `torch.compile` traces them."""
 
+import hashlib
 import json
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +11,13 @@ from torch import Tensor
 
 import numbafp4 as nf
 from numbafp4.blocking import Blocking, axis_last, axis_restored, check_axis, check_block
-from numbafp4.formats import BLOCK_FORMATS, block_format
+from numbafp4.formats import block_format, from_stored
 from numbafp4.ops.checks import float_dtype
-from numbafp4.ops.quantizer import Arrays
+from numbafp4.ops.quantizer import Arrays, read_options
 
 # Unseeded rounding differs in every call, so two calls must not be merged.
 RANDOM = (torch.Tag.nondeterministic_seeded,)
+_RECORDS = types.SimpleNamespace()
 _ARRAYS = [name.replace("skip", "_skip") for name in Arrays._fields]
 
 
@@ -23,7 +26,7 @@ def _quantize(
     x: Tensor, arrays: list[Tensor | None], seed: int | None, offset: int, options: str
 ) -> list[Tensor]:
     given = {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
-    q = nf.quantize(x, seed=_unsigned(seed), offset=offset, **given, **json.loads(options))
+    q = nf.quantize(x, seed=_unsigned(seed), offset=offset, **given, **read_options(options))
     return [part.array for part in q._operands("q")]
 
 
@@ -32,7 +35,7 @@ def _fake_quantize(
     x: Tensor, arrays: list[Tensor | None], seed: int | None, offset: int, options: str
 ) -> Tensor:
     given: dict[str, Any] = dict(zip(_ARRAYS, arrays, strict=True))
-    return nf.fake_quantize(x, seed=_unsigned(seed), offset=offset, **given, **json.loads(options))
+    return nf.fake_quantize(x, seed=_unsigned(seed), offset=offset, **given, **read_options(options))
 
 
 @_fake_quantize.register_fake
@@ -42,7 +45,7 @@ def _(x: Tensor, *_: Any) -> Tensor:
 
 @_quantize.register_fake
 def _(x: Tensor, arrays: Any, seed: Any, offset: Any, options: str) -> list[Tensor]:
-    record = json.loads(options)
+    record = read_options(options)
     format, axis = block_format(record["format"]), check_axis(record["axis"], x.ndim)
     shape = tuple(x.shape[i] for i in axis_last(axis, x.ndim))
     blocking = Blocking(format, shape, check_block(record["block"], format), False)
@@ -51,18 +54,18 @@ def _(x: Tensor, arrays: Any, seed: Any, offset: Any, options: str) -> list[Tens
 
 @torch.library.custom_op("numbafp4::dequantize", mutates_args=())
 def _dequantize(parts: list[Tensor], shape: list[int], options: str, dtype: torch.dtype) -> Tensor:
-    record = json.loads(options)
+    record = dict(read_options(options))
     return nf.dequantize(nf.QuantizedArray(record.pop("format"), *parts, shape=shape, **record), dtype=dtype)
 
 
 @torch.library.custom_op("numbafp4::encode", mutates_args=(), tags=RANDOM)
 def _encode(x: Tensor, bits: Tensor | None, seed: int | None, offset: int, options: str) -> Tensor:
-    return nf.encode(x, random_bits=bits, seed=_unsigned(seed), offset=offset, **json.loads(options))
+    return nf.encode(x, random_bits=bits, seed=_unsigned(seed), offset=offset, **read_options(options))
 
 
 @torch.library.custom_op("numbafp4::decode", mutates_args=())
-def _decode(codes: Tensor, format: str | None, dtype: torch.dtype) -> Tensor:
-    return nf.decode(codes, format, dtype=dtype)
+def _decode(codes: Tensor, options: str, dtype: torch.dtype) -> Tensor:
+    return nf.decode(codes, dtype=dtype, **read_options(options))
 
 
 _dequantize.register_fake(lambda parts, shape, _, dtype: parts[0].new_empty(shape, dtype=dtype))
@@ -78,9 +81,22 @@ def _unsigned(seed: int | None) -> int | None:
     return None if seed is None else seed % (1 << 64)
 
 
+def _spelled(format: Any) -> str:
+    """Return a format's JSON."""
+    return format._json if isinstance(format, nf.BlockFormat | nf.ElementFormat) else _json_of_name(format)
+
+
 @torch.compiler.assume_constant_result
-def _name_of(format: Any) -> str | None:
-    return None if format is None else nf.get_format(format).name
+def _json_of_name(name: Any) -> str:
+    return "null" if name is None else nf.get_format(name)._json
+
+
+@torch.compiler.assume_constant_result
+def _registered(format: str) -> str:
+    """Traced code can read a record only from a place that exists outside it. Return the attribute's name."""
+    name = f"format_{hashlib.sha256(format.encode()).hexdigest()}"
+    setattr(_RECORDS, name, nf.get_format(from_stored(json.loads(format))))
+    return name
 
 
 @torch.compiler.assume_constant_result
@@ -89,8 +105,8 @@ def _dtype_name(dtype: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _json(**options: Any) -> str:
-    return json.dumps(options)
+def _json(format: str, **options: Any) -> str:
+    return json.dumps(options | {"format": json.loads(format)})
 
 
 @torch.compiler.disable
@@ -103,7 +119,7 @@ def _quantizing(x: Tensor, arguments: tuple) -> tuple:
     """Return an operator's arguments, from the other arrays, the seed and the options."""
     seed, format, axis, recipe, block, hadamard, rounding, _, offset = arguments[len(_ARRAYS) :]
     text = _json(
-        format=_name_of(format), axis=axis, recipe=recipe, block=block, hadamard=hadamard, rounding=rounding
+        _spelled(format), axis=axis, recipe=recipe, block=block, hadamard=hadamard, rounding=rounding
     )
     return (
         x.detach(),
@@ -126,8 +142,12 @@ def fake_quantize(x: Tensor, *arguments: Any) -> Tensor:
 
 def quantize(x: Tensor, *arguments: Any) -> nf.QuantizedArray:
     _, format, axis, _, block, hadamard, *_ = arguments[len(_ARRAYS) :]
-    name, parts = _name_of(format), _quantize(*_quantizing(x, arguments))
-    record, axis, q = BLOCK_FORMATS[str(name)], axis % x.ndim, object.__new__(nf.QuantizedArray)
+    parts = _quantize(*_quantizing(x, arguments))
+    record, axis, q = (
+        getattr(_RECORDS, _registered(_spelled(format))),
+        axis % x.ndim,
+        object.__new__(nf.QuantizedArray),
+    )
     block = record.block if block is None else tuple(block) if isinstance(block, list) else block
     stored = tuple(x.shape[i] for i in axis_last(axis, x.ndim))
     fields = {"format": record, "data": parts[0], "scales": parts[1], "axis": axis, "block": block}
@@ -140,18 +160,18 @@ def quantize(x: Tensor, *arguments: Any) -> nf.QuantizedArray:
 
 def dequantize(q: nf.QuantizedArray, seed: None, dtype: Any) -> Tensor:
     parts = [part for part in (q.data, q.scales, q.global_scale) if part is not None]
-    text = _json(format=q.format.name, axis=q.axis, block=q.block, hadamard=q.hadamard)
+    text = _json(_spelled(q.format), axis=q.axis, block=q.block, hadamard=q.hadamard)
     return _dequantize(parts, list(q.shape), text, getattr(torch, _dtype_name(dtype)))
 
 
 def encode(x: Tensor, random_bits: Any, seed: int | None, *options: Any) -> Tensor:
     format, rounding, saturate, _, offset = options
-    text = _json(format=_name_of(format), rounding=rounding, saturate=saturate)
+    text = _json(_spelled(format), rounding=rounding, saturate=saturate)
     return _encode(x.detach(), random_bits, _signed(seed), offset, text)
 
 
 def decode(codes: Tensor, seed: None, format: Any, dtype: Any) -> Tensor:
-    return _decode(codes.detach(), _name_of(format), getattr(torch, _dtype_name(dtype)))
+    return _decode(codes.detach(), _json(_spelled(format)), getattr(torch, _dtype_name(dtype)))
 
 
 _TRACED: dict[str, Callable[..., Any]] = {

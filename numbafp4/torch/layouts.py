@@ -12,7 +12,7 @@ import numbafp4 as nf
 from numbafp4.blocking import Blocking, check_block
 from numbafp4.calls.plan import prepared_size
 from numbafp4.checkpoints.own import describe
-from numbafp4.formats import block_format
+from numbafp4.formats import block_format, from_stored
 
 
 class Stored(NamedTuple):
@@ -35,7 +35,7 @@ def layout_tensor(layout: str, device: torch.device | None = None) -> Tensor:
 @functools.lru_cache(maxsize=4096)
 def blocking_of(layout: str) -> Blocking:
     record = json.loads(layout)
-    format, shape = block_format(record["format"]), tuple(record["shape"])
+    format, shape = block_format(from_stored(record["format"])), tuple(record["shape"])
     return Blocking(
         format, shape, check_block(record["block"], format), record["hadamard"], record.get("bands", 1)
     )

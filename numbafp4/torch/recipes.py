@@ -1,27 +1,28 @@
 """How each operand of a layer's three products is quantised in training."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
 import numbafp4 as nf
-from numbafp4.formats import block_format
+from numbafp4.formats import block_format, is_built_in
 
 
 @dataclass(frozen=True)
 class Operand:
     """Options of `numbafp4.quantize`. Blocks lie along the axis that the product sums."""
 
-    format: str
+    format: Any
     block: Any = None
     recipe: str | None = None
     rounding: str = "nearest"
     hadamard: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "format", block_format(self.format).name)
-        nf.quantize(np.ones((1, 256), np.float32), **asdict(self))  # so that a bad option raises now
+        record = block_format(self.format)
+        object.__setattr__(self, "format", record.name if is_built_in(record) else record)
+        nf.quantize(np.ones((1, 256), np.float32), **vars(self))  # so that a bad option raises now
 
 
 @dataclass(frozen=True)

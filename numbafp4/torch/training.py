@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import numbafp4 as nf
 from numbafp4.blocking import HADAMARD_SIZE
+from numbafp4.ops.quantizer import read_options
 from numbafp4.ops.rounded_product import rounded_product
 from numbafp4.torch.adopted import LLAMA_4
 from numbafp4.torch.fake import draw_place, rank, readable
@@ -32,7 +33,7 @@ def _multiplied(a: Tensor, b: Tensor, place: Tensor | None, operands: str, dtype
         return a.new_zeros((len(a), len(b)), dtype=dtype)
     if excess := a.shape[1] % HADAMARD_SIZE:  # zeros change no scale or sum, and the fast casts need them
         a, b = (functional.pad(values, (0, HADAMARD_SIZE - excess)) for values in (a, b))
-    if all(options := _parsed(operands)):
+    if all(options := read_options(operands)):
         return rounded_product(readable(a), readable(b), operands, dtype, rank(), place)
     draws = {} if place is None else {"seed": rank(), "_skip": place}
     a, b = (
@@ -43,7 +44,6 @@ def _multiplied(a: Tensor, b: Tensor, place: Tensor | None, operands: str, dtype
         return (a @ b.T).to(dtype)
 
 
-_parsed = cache(json.loads)
 _operator = torch.library.custom_op("numbafp4::recipe_product", _multiplied, mutates_args=())
 _operator.register_fake(lambda a, b, _, __, dtype: a.new_empty((a.shape[0], b.shape[0]), dtype=dtype))
 
