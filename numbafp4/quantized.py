@@ -8,21 +8,21 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from numbafp4.blocking import (
-    Blocking,
-    as_bands,
-    axis_last,
-    axis_restored,
-    check_axis,
-    check_block,
-    check_flag,
-    check_integer,
+from numbafp4.blocking import Blocking, axis_restored, check_axis, check_block
+from numbafp4.formats import (
+    Block,
+    BlockFormat,
+    block_format,
+    from_stored,
+    packing_group,
+    to_stored,
 )
-from numbafp4.formats import Block, BlockFormat, ElementFormat, block_format, get_format, packing_group
+from numbafp4.formats.checks import check_flag
 from numbafp4.operands import Packed
+from numbafp4.parts import as_bytes, bands_of, checked_global_scale, is_numba, kept, stored_shape
 from numbafp4.runtime.context import Operand, from_host, on_two_devices, to_host
 from numbafp4.runtime.devices import parse_device
-from numbafp4.runtime.libraries import NUMPY, library_of
+from numbafp4.runtime.libraries import library_of
 from numbafp4.runtime.recording import ALIGNMENT
 from numbafp4.runtime.views import DeviceArray, View, device_name
 
@@ -39,7 +39,7 @@ class QuantizedArray(_Immutable):
     """Packed codes with their scales. `quantize` makes one; the constructor wraps existing bytes, uncopied.
 
     Args:
-        format: A block format, such as `"mxfp4"`.
+        format: A block format, such as `"mxfp4"`, or a BlockFormat.
         data: Packed codes as uint8, with the block axis last.
         scales: One-byte scale codes, or float32 for the `fp8` formats, with the block axis last.
         global_scale: For NVFP4 alone: a float32 multiplier for each matrix. With one more axis, it
@@ -49,7 +49,8 @@ class QuantizedArray(_Immutable):
         block: As for `quantize`. None is the format's own; it is never inferred from `scales`.
         hadamard: Whether the values were rotated before they were quantised.
 
-    The parts are arrays of NumPy, PyTorch, CuPy, Numba or JAX, all on one device.
+    The parts are arrays of NumPy, PyTorch, CuPy, Numba or JAX, all on one device. Indexing, `T`, `reshape`
+    and `numbafp4.concatenate` give what they would of the decoded values, or raise if that cannot be stored.
     """
 
     format: BlockFormat
@@ -75,12 +76,12 @@ class QuantizedArray(_Immutable):
         hadamard: bool = False,
     ) -> None:
         format = block_format(format)
-        codes = _as_bytes(Operand(data, "data"), format.element)
-        factors = _as_bytes(Operand(scales, "scales"), format.scale)
+        codes = as_bytes(Operand(data, "data"), format.element)
+        factors = as_bytes(Operand(scales, "scales"), format.scale)
         if not codes.view.shape:
             raise ValueError("data must have at least one axis")
         axis = check_axis(axis, len(codes.view.shape))
-        stored = _stored_shape(format.element, codes.view.shape, shape, axis)
+        stored = stored_shape(format.element, codes.view.shape, shape, axis)
         blocking = Blocking(format, stored, check_block(block, format), check_flag(hadamard, "hadamard"))
         shape = tuple(stored[i] for i in axis_restored(axis, len(stored)))
         for part, expected in ((codes, blocking.data_shape), (factors, blocking.scales_shape)):
@@ -91,13 +92,13 @@ class QuantizedArray(_Immutable):
                 )
         if factors.device != codes.device:
             raise on_two_devices(codes, factors)
-        if (bands := _bands_of(global_scale, stored)) > 1 and axis == len(stored) - 1:
+        if (bands := bands_of(global_scale, stored)) > 1:
             blocking = dataclasses.replace(blocking, bands=bands)
         vars(self).update(
             format=format,
-            data=_kept(codes),
-            scales=_kept(factors),
-            global_scale=_global_scale(global_scale, blocking, codes),
+            data=kept(codes),
+            scales=kept(factors),
+            global_scale=checked_global_scale(global_scale, blocking, codes),
             shape=shape,
             axis=axis,
             block=blocking.block,
@@ -125,6 +126,10 @@ class QuantizedArray(_Immutable):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def device(self) -> str:
@@ -169,44 +174,54 @@ class QuantizedArray(_Immutable):
     def __iter__(self) -> Iterator["QuantizedArray"]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, key: int | slice) -> "QuantizedArray":
-        """Take an integer or a slice on the first axis. It decodes to `dequantize(q)[key]`."""
-        if self.ndim < 2 or self.axis != self.ndim - 1:
-            raise ValueError(
-                f"indexing needs two axes or more and the block axis last, "
-                f"not shape {self.shape} and axis {self.axis}"
-            )
-        if not isinstance(key, slice):
-            key = check_integer(key, "index", f"the index must be an integer or a slice, not {key!r}")
-            if not -len(self) <= key < len(self):
-                raise IndexError(f"index {key} is out of range for an axis of {len(self)}")
-        picked = range(len(self))[key]
-        shape = (len(picked), *self.shape[1:]) if isinstance(picked, range) else self.shape[1:]
-        data, scales, *global_scale = self._operands("q")
-        if self.ndim > 2:
-            return self._with([_take(part, picked) for part in (data, scales, *global_scale)], shape)
-        block, scale_rows = _sliced_block(self._blocking, picked)
-        outer = self.global_scale
-        if self._blocking.bands > 1:
-            each = to_host(global_scale[0]).repeat(self._blocking.band_rows)[
-                np.atleast_1d(picked).astype(int)
-            ]
-            outer = from_host(as_bands(each), data.device, data.library) if len(each) else 1.0
-        parts = [_take(data, picked), _take(scales, scale_rows), outer]
-        return self._with(parts, shape, block)
+    def dequantize(self, **options: Any) -> Any:
+        """Do `numbafp4.dequantize`."""
+        return _operations().dequantize(self, **options)
+
+    def __getitem__(self, key: Any) -> "QuantizedArray":
+        """Take integers and slices, or an array of rows. A slice along the blocks starts at an edge."""
+        return _operations().index(self, key)
+
+    @property
+    def T(self) -> "QuantizedArray":
+        """The axes in reverse. For a matrix, only `axis` changes and nothing is copied."""
+        return _operations().transposed(self, tuple(range(self.ndim))[::-1])
+
+    @property
+    def mT(self) -> "QuantizedArray":
+        """The last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs two axes or more, not shape {self.shape}")
+        return _operations().transposed(self, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+
+    def reshape(self, *shape: Any) -> "QuantizedArray":
+        """Regroup the leading axes. The blocks must lie along the last, which keeps its size."""
+        return _operations().reshaped(self, shape[0] if len(shape) == 1 else shape)
+
+    def __matmul__(self, other: Any) -> Any:
+        return _operations().matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _operations().matmul(other, self)
+
+    # So NumPy leaves `x @ q` to this class.
+    __array_ufunc__ = None
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise TypeError("a QuantizedArray is not an array of numbers: call dequantize on it")
+        raise TypeError(
+            "a QuantizedArray is not an array of numbers: call dequantize on it, "
+            "or use numbafp4's concatenate and stack"
+        )
 
     def __reduce__(self) -> tuple:
         # Stored pickles name this class and its constructor's public arguments, and nothing else.
-        parts = [to_host(part) if _is_numba(part) else part.array for part in self._operands("q")]
+        parts = [to_host(part) if is_numba(part) else part.array for part in self._operands("q")]
         options = {"shape": self.shape, "axis": self.axis, "block": self.block, "hadamard": self.hadamard}
-        return object.__new__, (type(self),), (self.format.name, parts, options)
+        return object.__new__, (type(self),), (to_stored(self.format), parts, options)
 
     def __setstate__(self, state: tuple) -> None:
         format, parts, options = state
-        QuantizedArray.__init__(self, format, *parts, **options)
+        QuantizedArray.__init__(self, from_stored(format), *parts, **options)
 
     def __repr__(self) -> str:
         rotated = ", hadamard=True" if self.hadamard else ""
@@ -314,116 +329,8 @@ class PreparedWeights(_Immutable):
         return f"PreparedWeights({self.format.name!r}, shape={self.shape}, device={self.device!r})"
 
 
-def _is_numba(part: Operand) -> bool:
-    """Numba's device arrays cannot be pickled, so they are stored as NumPy arrays."""
-    return part.library.name == "Numba"
+def _operations() -> Any:
+    """They are built on this module, so they cannot be imported with it."""
+    from numbafp4.ops import arrays
 
-
-def _as_bytes(part: Operand, element: ElementFormat | None) -> Operand:
-    """Return a part as uint8, from that or its format's own dtype. With no `element` it is float32."""
-    dtype = part.view.dtype
-    expected = np.dtype(np.float32 if element is None else np.uint8)
-    if dtype.newbyteorder("=") == expected:
-        return part
-    if element is not None and packed_element(dtype) == element:
-        return Operand(part.library.as_bytes(part.array), part.name)
-    raise TypeError(f"{part.name} has dtype {dtype}, but it must be {expected}")
-
-
-def packed_element(dtype: np.dtype) -> ElementFormat | None:
-    """The format whose packed bytes an array of this dtype holds, if there is one."""
-    if dtype.names:
-        return get_format(dtype.names[0]) if dtype.names == ("float4_e2m1fn_x2",) else None  # type: ignore[return-value]
-    if dtype.name in ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"):
-        return get_format(dtype)  # type: ignore[return-value]
-    return None
-
-
-def _kept(part: Operand) -> Any:
-    if part.library is not NUMPY:
-        return part.array
-    assert isinstance(part.view, np.ndarray)
-    frozen = part.view.view() if part.view.dtype.isnative else part.view.astype(np.float32)
-    frozen.flags.writeable = False
-    return frozen
-
-
-def _stored_shape(
-    element: ElementFormat, data_shape: tuple[int, ...], shape: Any, axis: int
-) -> tuple[int, ...]:
-    """Return the values' shape with the block axis last."""
-    if shape is None:
-        codes, size = packing_group(element)
-        if data_shape[-1] % size:
-            raise ValueError(
-                f"data has rows of {data_shape[-1]} bytes, but {element.name} packs in groups of {size}"
-            )
-        return (*data_shape[:-1], data_shape[-1] // size * codes)
-    sizes = [check_integer(size, "each size in shape") for size in (shape if np.iterable(shape) else [shape])]
-    if len(sizes) != len(data_shape) or min(sizes) < 0:
-        raise ValueError(
-            f"shape is {shape!r}, but it must have a size for each of data's {len(data_shape)} axes"
-        )
-    return tuple(sizes[i] for i in axis_last(axis, len(sizes)))
-
-
-def _bands_of(global_scale: Any, shape: tuple[int, ...]) -> int:
-    own = list(np.shape(global_scale))
-    has_bands = 0 < len(own) == len(shape) - 1 and 0 < own[-1] <= shape[-2]
-    return own[-1] if has_bands and shape[-2] % own[-1] == 0 else 1
-
-
-def _global_scale(value: Any, blocking: Blocking, data: Operand) -> Any:
-    format, expected = blocking.format, blocking.global_scale_shape
-    if not format.has_global_scale:
-        if value is not None:
-            raise ValueError(f"global_scale must be None for {format.name}: only NVFP4 has one")
-        return None
-    if value is None:
-        raise ValueError(
-            f"{format.name} needs a global_scale: the multiplier of each matrix, 1.0 if it has none"
-        )
-    if library_of(value) is NUMPY and not isinstance(value, np.ndarray):
-        numbers = np.asarray(value)
-        if numbers.dtype.kind not in "fiu":
-            raise TypeError(f"global_scale must be a number for each matrix, not {value!r}")
-        numbers = np.full(expected, numbers, np.float32) if numbers.ndim == 0 else numbers.astype(np.float32)
-        value = from_host(numbers, data.device, data.library)
-    part = _as_bytes(Operand(value, "global_scale"), None)
-    if part.view.shape != expected:
-        raise ValueError(f"global_scale has shape {part.view.shape}, but one for each matrix is {expected}")
-    if part.device != data.device:
-        raise on_two_devices(data, part)
-    return _kept(part)
-
-
-def _sliced_block(blocking: Blocking, picked: int | range) -> tuple[Block, Any]:
-    """Return the block of some rows of a matrix, and the rows of its scales that they need."""
-    block, height = blocking.block, blocking.rows_per_scale
-    if not isinstance(block, tuple) and block != "tensor":
-        return block, picked
-    if isinstance(picked, range) and picked.step == 1 and picked:
-        ends_on_edge = picked.stop == blocking.rows or picked.stop % blocking.block_rows == 0
-        if picked.start % blocking.block_rows == 0 and ends_on_edge:
-            return block, range(picked.start // height, math.ceil(picked.stop / height))
-    # The slice cuts blocks, so each row becomes blocks of its own.
-    rows = (
-        picked // height
-        if isinstance(picked, int)
-        else picked
-        if height == 1
-        else np.array(picked, int) // height
-    )
-    return (block[1] if isinstance(block, tuple) else "row"), rows
-
-
-def _take(part: Operand, picked: int | range | np.ndarray) -> Any:
-    """A view if every library can make it, and otherwise a copy by way of the host."""
-    if isinstance(picked, range) and picked and (picked.step > 0 or part.library is NUMPY):
-        key: Any = slice(picked.start, picked.stop if picked.stop >= 0 else None, picked.step)
-    else:
-        key = picked if isinstance(picked, int) else np.array(picked, int)
-    gives_scalar = isinstance(key, int) and len(part.view.shape) == 1
-    if isinstance(key, np.ndarray) or (_is_numba(part) and (gives_scalar or not part.view.nbytes)):
-        return from_host(np.asarray(to_host(part)[key]), part.device, part.library)
-    return part.array[key, ...] if part.library is NUMPY else part.array[key]
+    return arrays

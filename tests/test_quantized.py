@@ -31,9 +31,7 @@ def test_bad_indices():
     with pytest.raises(IndexError, match="index 2 is out of range"):
         q[2]
     with pytest.raises(TypeError, match="integer or a slice"):
-        q[0, 1]
-    with pytest.raises(ValueError, match="block axis last"):
-        nf.quantize(np.ones((2, 32)), "mxfp4", axis=0)[0]
+        q[0.5]
 
 
 def test_attributes():

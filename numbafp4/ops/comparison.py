@@ -10,6 +10,7 @@ from numbafp4.comparison import Comparison, Measurement
 from numbafp4.cpu.blocks import rotate
 from numbafp4.cpu.pieces import pieces
 from numbafp4.formats import ElementFormat, get_format
+from numbafp4.ops.arrays import on_host
 from numbafp4.ops.blocks import dequantize, quantize
 from numbafp4.ops.checks import numbers
 from numbafp4.ops.elements import decode, encode, pack
@@ -19,7 +20,17 @@ from numbafp4.runtime.views import device_name
 
 _ROUNDING_OPTIONS = ("rounding", "seed", "offset")
 _ELEMENT_OPTIONS = ("saturate", *_ROUNDING_OPTIONS)
-_BLOCK_OPTIONS = ("axis", "recipe", "block", "amax", "hadamard", *_ROUNDING_OPTIONS)
+_BLOCK_OPTIONS = (
+    "axis",
+    "recipe",
+    "block",
+    "amax",
+    "importance",
+    "scales",
+    "global_scale",
+    "hadamard",
+    *_ROUNDING_OPTIONS,
+)
 # A scale chosen to put a value exactly on the largest code is itself rounded, which is not clipping.
 _SCALE_ROUNDING = 1 + 2.0**-21
 
@@ -31,7 +42,8 @@ def compare(x: Any, formats: Any, *, device: Any = None, stream: Any = None) -> 
         x: Finite numbers.
         formats: Block or element formats. To give one options of `quantize` or `encode`, pair it with
             them, as in `["mxfp4", ("nvfp4", {"recipe": "four-over-six"})]`, or write
-            `{"format": "nvfp4", "recipe": "four-over-six"}`.
+            `{"format": "nvfp4", "recipe": "four-over-six"}`. A QuantizedArray of `x`'s shape is measured as
+            it is. A dict of those, such as `{"gptq": q}`, gives them labels.
         device: Where to quantise, as for `quantize`. The errors are summed on the host, in float64.
         stream: The CUDA stream to work in; None is the current one of `x`'s library.
 
@@ -53,10 +65,17 @@ def compare(x: Any, formats: Any, *, device: Any = None, stream: Any = None) -> 
     return Comparison(_measure(values, format, options, place) for format, options in requests)
 
 
-def _requests(formats: Any) -> list[tuple[Any, dict[str, Any]]]:
-    is_single = isinstance(formats, str | Mapping) or not np.iterable(formats) or _is_pair(formats)
-    requests = []
+def _requests(formats: Any) -> list[tuple[Any, Any]]:
+    """Return each format with its options, and each QuantizedArray with its label."""
+    is_single = (
+        isinstance(formats, str | Mapping | QuantizedArray) or not np.iterable(formats) or _is_pair(formats)
+    )
+    requests: list[tuple[Any, Any]] = []
     for entry in [formats] if is_single else formats:
+        labelled = {entry.format.name: entry} if isinstance(entry, QuantizedArray) else entry
+        if _is_labelled(labelled):
+            requests += [(q, str(label)) for label, q in labelled.items()]
+            continue
         if isinstance(entry, Mapping):
             if "format" not in entry:
                 raise ValueError(f"formats holds {entry!r}, which has no 'format' key")
@@ -74,15 +93,23 @@ def _requests(formats: Any) -> list[tuple[Any, dict[str, Any]]]:
 
 def _is_pair(entry: Any) -> bool:
     is_two = isinstance(entry, tuple | list) and len(entry) == 2
-    return is_two and isinstance(entry[1], Mapping) and "format" not in entry[1]
+    return (
+        is_two and isinstance(entry[1], Mapping) and "format" not in entry[1] and not _is_labelled(entry[1])
+    )
 
 
-def _measure(x: np.ndarray, format: Any, options: dict[str, Any], place: dict[str, Any]) -> Measurement:
+def _is_labelled(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and {*map(type, entry.values())} == {QuantizedArray}
+
+
+def _measure(x: np.ndarray, format: Any, options: Any, place: dict[str, Any]) -> Measurement:
     if isinstance(format, ElementFormat):
         restored = decode(encode(x, format, **options, **place), format)
         bits, shares = float(format.bits), _shares(x, restored, np.broadcast_to(format.max, x.shape))
     else:
-        q = quantize(x, format, **options, **place)
+        q = on_host(format) if isinstance(format, QuantizedArray) else quantize(x, format, **options, **place)
+        if q.shape != x.shape:
+            raise ValueError(f"{options} has shape {q.shape}, but x has {x.shape}")
         restored = dequantize(q)
         bits, shares = 8 * q.nbytes / x.size, _block_shares(x, q, restored)
     signal = noise = max_error = 0.0
@@ -93,8 +120,14 @@ def _measure(x: np.ndarray, format: Any, options: dict[str, Any], place: dict[st
         max_error = float(np.maximum(max_error, error.max()))
     with np.errstate(divide="ignore"):
         sqnr = float(10 * (np.log10(signal) - np.log10(noise))) if noise else math.inf
-    label = " ".join([format.name, *(f"{name}={value}" for name, value in options.items())])
-    return Measurement(label, bits, sqnr, max_error, *shares)
+    return Measurement(_label(format, options), bits, sqnr, max_error, *shares)
+
+
+def _label(format: Any, options: Any) -> str:
+    if isinstance(format, QuantizedArray):
+        return options
+    shown = (name if getattr(value, "ndim", 0) else f"{name}={value}" for name, value in options.items())
+    return " ".join([format.name, *shown])
 
 
 def _block_shares(x: np.ndarray, q: QuantizedArray, restored: np.ndarray) -> tuple[float, float]:

@@ -18,9 +18,9 @@ import numbafp4 as nf
 from numbafp4.blocking import Blocking
 from numbafp4.checkpoints.checkpoint import Checkpoint
 from numbafp4.checkpoints.own import PARTS
-from numbafp4.checkpoints.rows import Gathering, transposed
 from numbafp4.checkpoints.skeleton import converted, places_in
 from numbafp4.checkpoints.sources import EXPERT
+from numbafp4.ops.rows import Gathering
 from numbafp4.runtime.libraries.torch import ADAPTER
 from numbafp4.torch.layouts import layout_of, layout_tensor
 from numbafp4.torch.surgery import Survey, Target
@@ -154,7 +154,7 @@ class Reading:
         return numbered
 
     def _sources(self, names: list[str], is_flipped: bool, values: Any) -> list[nf.QuantizedArray]:
-        return [transposed(values[name]) if is_flipped else values[name] for name in names]
+        return [_flipped(values[name]) if is_flipped else values[name] for name in names]
 
     def _take(self, names: list[str], results: dict[str, Tensor], is_flipped: bool = False) -> bool:
         """Keep the results quantised, if each is whole rows of the sources and fits a layer of ours."""
@@ -229,3 +229,10 @@ class Reading:
 
 def _dtype_of(value: Any) -> torch.dtype:
     return torch.float32 if isinstance(value, nf.QuantizedArray) else getattr(torch, value.dtype.name)
+
+
+def _flipped(q: nf.QuantizedArray) -> nf.QuantizedArray:
+    """Return a view of an `fp8` array with its last two axes swapped. Its blocks have no direction."""
+    old = q._blocking
+    block = q.block if q.block == "tensor" else (old.block_columns, old.block_rows)
+    return nf.QuantizedArray(q.format, q.data.mT, q.scales.mT, block=block)
