@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT_DTYPES
-from numbafp4.blocking import check_integer
+from numbafp4.formats.checks import check_integer
 from numbafp4.quantized import QuantizedArray
 from numbafp4.runtime.context import Operand
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.digits import MODULI
-from numbafp4.blocking import check_integer
 from numbafp4.cpu import modular as cpu
+from numbafp4.formats.checks import check_integer
 from numbafp4.ops.checks import check_modulus, integers, residue_dtype
 from numbafp4.runtime.context import to_host
 from numbafp4.schemes import ALPHABETS, EXACT_UP_TO, scheme_for

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
-from numbafp4.blocking import check_flag
 from numbafp4.formats import E4M3, get_format
+from numbafp4.formats.checks import check_flag
 from numbafp4.operands import Compute
 from numbafp4.ops.checks import float_dtype
 from numbafp4.ops.weights import SIZE_LIMIT, Projection, check_not_for_cpu

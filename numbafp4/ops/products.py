@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from numbafp4.backend import AnyBackend
-from numbafp4.blocking import check_flag
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
+from numbafp4.formats.checks import check_flag
 from numbafp4.operands import Weights
 from numbafp4.ops.checks import numbers, warn_of_lost_gradient
 from numbafp4.ops.groups import check_groups, host_offsets

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from numbafp4.arithmetic.swizzles import LAYOUTS, Layout
-from numbafp4.blocking import check_integer
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
+from numbafp4.formats.checks import check_integer
 from numbafp4.ops.checks import operand_of
 from numbafp4.runtime.context import Operand
 
