@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 import numbafp4 as nf
 from numbafp4.blocking import Blocking
 from numbafp4.ops.placement import check_compute
+from numbafp4.torch.calibration import METHODS, Calibration
 from numbafp4.torch.experts import Experts
 from numbafp4.torch.modules import Layer
 from numbafp4.torch.surgery import Survey, Target
@@ -30,6 +31,7 @@ class Report:
     skipped: dict[str, str]
     bytes_before: int
     bytes_after: int
+    uncalibrated: tuple[str, ...] = ()  # the modules that no calibration batch reached
 
     def __repr__(self) -> str:
         sizes = f"from {decimal(self.bytes_before)} to {decimal(self.bytes_after)}"
@@ -41,6 +43,8 @@ class Report:
             reasons[reason].append(name)
         for reason, (first, *others) in reasons.items():
             lines.append(f"skipped {first}{f' and {len(others)} more' * bool(others)}: {reason}")
+        if self.uncalibrated:
+            lines.append(f"no batch reached {len(self.uncalibrated)} modules, such as {self.uncalibrated[0]}")
         return "\n".join(lines)
 
 
@@ -80,6 +84,9 @@ def quantize_model(
     format: Any,
     *,
     ignore: Iterable[str] = (),
+    method: str = "nearest",
+    calibration: Iterable[Any] | None = None,
+    progress: bool = True,
     compute_dtype: Any = torch.bfloat16,
     batch_invariant: bool = False,
     **options: Any,
@@ -93,12 +100,20 @@ def quantize_model(
         format: A block format, such as `"nvfp4"`.
         ignore: Patterns of modules to leave, such as `"lm_head"` or `"layers.*.self_attn"`. Each matches any
             run of a name's parts.
+        method: `"nearest"`; `"search"`, which chooses the scales that give the least error; or `"gptq"`,
+            which then chooses the codes too.
+        calibration: Batches for the model: each a tensor, a tuple of arguments or a dict of them. The search
+            is much better with them, and GPTQ needs them. One layer's inputs for all are held at a time.
+        progress: Whether to show a progress bar for those two methods.
         compute_dtype, batch_invariant: As for `numbafp4.linear`.
-        options: Those of `numbafp4.quantize`.
+        options: Those of `numbafp4.quantize`, or for `"gptq"` those of `numbafp4.gptq`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    quantization, survey, before = Quantization(format, ignore, options), Survey(model), _bytes_of(model)
+    batches, rounding = _checked_batches(method, calibration, format, options), dict(options)
+    if method == "gptq":
+        rounding.pop("damping", None)
+    quantization, survey, before = Quantization(format, ignore, rounding), Survey(model), _bytes_of(model)
     check_compute(compute_dtype, batch_invariant)
     quantization.narrow(survey)
     if survey.of(""):
@@ -107,16 +122,47 @@ def quantize_model(
         )
     for name in survey.targets:
         check_finite(name, model.get_parameter(name))
+    arithmetic = {"compute_dtype": compute_dtype, "batch_invariant": batch_invariant}
+    calibrated, unreached = dict[str, dict[str, Weights]](), []
+    if method != "nearest":
+        if any(model.get_parameter(name).is_meta for name in survey.targets):
+            raise ValueError(f"method={method!r} needs the weights' values, and some are on the meta device")
+        work = Calibration(survey, quantization.format, method, options, arithmetic)
+        unreached, calibrated = work.run(batches, progress), work.weights
     if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
         from numbafp4.transformers.quantizer import attach
 
         attach(model)
     modules = list(dict.fromkeys(target.module for target in survey.targets.values()))
     for module in modules:
-        weights = {t.parameter: quantization.apply(t, model.get_parameter(t.name)) for t in survey.of(module)}
-        survey.replace(module, weights, {"compute_dtype": compute_dtype, "batch_invariant": batch_invariant})
+        weights = calibrated.pop(module, None) or {
+            t.parameter: quantization.apply(t, model.get_parameter(t.name)) for t in survey.of(module)
+        }
+        survey.replace(module, weights, arithmetic)
     skipped = {name: survey.skipped[name] for name, _ in model.named_modules() if name in survey.skipped}
-    return Report(quantization.format.name, modules, skipped, before, _bytes_of(model))
+    sizes = before, _bytes_of(model)
+    return Report(quantization.format.name, modules, skipped, *sizes, tuple(unreached if batches else ()))
+
+
+def _checked_batches(method: Any, calibration: Any, format: Any, options: dict[str, Any]) -> list[Any]:
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
+    if method == "gptq":
+        nf.gptq(np.ones((1, 256)), np.eye(256), format, **options)  # so that a bad option raises now
+    if method == "search" and (options.get("recipe", method) != method or "importance" in options):
+        raise ValueError("method='search' sets the recipe and the importance itself")
+    if calibration is None:
+        if method == "gptq":
+            raise ValueError("method='gptq' needs calibration: some batches of the model's inputs")
+        return []
+    if method == "nearest":
+        raise ValueError("calibration is for method='search' or 'gptq', but method is 'nearest'")
+    batches = [calibration] if isinstance(calibration, Tensor | Mapping | str) else list(calibration)
+    if not batches or any(isinstance(batch, str) for batch in batches):
+        raise ValueError(
+            "calibration must hold one batch or more of the model's inputs, such as tokens, not text"
+        )
+    return batches
 
 
 def _bytes_of(model: torch.nn.Module) -> int:

@@ -87,8 +87,8 @@ class Survey:
         names = (f"{module}.{parameter}" for parameter in ("weight", "gate_up_proj", "up_proj", "down_proj"))
         return [self.targets[name] for name in names if name in self.targets]
 
-    def replace(self, module: str, weights: dict[str, Weights], arithmetic: dict[str, Any]) -> None:
-        """`weights` has one for each of the module's targets, by its parameter's name."""
+    def build(self, module: str, weights: dict[str, Weights], arithmetic: dict[str, Any]) -> Any:
+        """Return our layer for it. `weights` has one for each of its targets, by the parameter's name."""
         old, targets = self.model.get_submodule(module), self.of(module)
         new: Any
         if "weight" in weights:
@@ -98,6 +98,10 @@ class Survey:
         else:
             new = adopt(old, {target.parameter: weights[target.parameter] for target in targets})
         new._set_arithmetic(**arithmetic)
+        return new
+
+    def replace(self, module: str, weights: dict[str, Weights], arithmetic: dict[str, Any]) -> None:
+        old, new = self.model.get_submodule(module), self.build(module, weights, arithmetic)
         if hook := vars(old).get("_hf_hook"):
             from accelerate.hooks import add_hook_to_module
 
