@@ -1,12 +1,15 @@
 """FP8 and FP4 quantisation and matrix products, on the CPU and on NVIDIA GPUs."""
 
 from numbafp4.checkpoints.checkpoint import open_checkpoint
+from numbafp4.checkpoints.export import export_checkpoint
 from numbafp4.checkpoints.own import save_checkpoint
 from numbafp4.formats import BlockFormat, ElementFormat, get_format
+from numbafp4.ops.arrays import concatenate
 from numbafp4.ops.blocks import dequantize, fake_quantize, quantize, stack
 from numbafp4.ops.comparison import compare
 from numbafp4.ops.digits import DigitScheme
 from numbafp4.ops.elements import decode, encode, pack, unpack
+from numbafp4.ops.gptq import gptq
 from numbafp4.ops.modular import modmatmul
 from numbafp4.ops.moe import moe
 from numbafp4.ops.products import grouped_gemm, linear
@@ -24,11 +27,14 @@ __all__ = [
     "PreparedWeights",
     "QuantizedArray",
     "compare",
+    "concatenate",
     "decode",
     "dequantize",
     "encode",
+    "export_checkpoint",
     "fake_quantize",
     "get_format",
+    "gptq",
     "grouped_gemm",
     "linear",
     "modmatmul",

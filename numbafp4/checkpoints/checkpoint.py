@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from numbafp4.blocking import check_flag
 from numbafp4.checkpoints import folders, modules, own, weights
 from numbafp4.checkpoints.config import read_config
 from numbafp4.checkpoints.container import File
 from numbafp4.checkpoints.entries import Entry, Summary, Value
+from numbafp4.formats.checks import check_flag
 
 _HTML_ROWS = 200
 

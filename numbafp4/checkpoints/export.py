@@ -1,8 +1,10 @@
 """Quantising a model into a folder that other programs load, a tensor at a time."""
 
 import json
+import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -13,14 +15,15 @@ from numbafp4.checkpoints.config import Config, quantisation_of
 from numbafp4.checkpoints.container import DTYPES
 from numbafp4.checkpoints.files import read_object, whole_file, whole_folder
 from numbafp4.checkpoints.fusion import fused_groups
+from numbafp4.checkpoints.hub import local_path
+from numbafp4.checkpoints.quantizers import Given, Rounding, format_of
 from numbafp4.checkpoints.selection import Selection, model_types
 from numbafp4.checkpoints.skeleton import Skeleton, UnavailableError
 from numbafp4.checkpoints.sources import EXPERT, Source
 from numbafp4.checkpoints.weights import entries_of
 from numbafp4.checkpoints.writer import Slot, Writer
-from numbafp4.cpu.pieces import pieces
 from numbafp4.formats import BlockFormat, block_format
-from numbafp4.ops.blocks import quantize
+from numbafp4.quantized import QuantizedArray
 
 
 class Style(NamedTuple):
@@ -34,9 +37,9 @@ class Style(NamedTuple):
 
 
 STYLES = {
-    "nvfp4": Style("nvfp4-pack-quantized", "compressed-tensors", "_packed", "U8", "F8_E4M3"),
-    "mxfp4": Style("mxfp4-pack-quantized", "even", "_packed", "U8", "U8"),
-    "mxfp8": Style("mxfp8-quantized", "rceil", "", "F8_E4M3", "U8"),
+    block_format("nvfp4"): Style("nvfp4-pack-quantized", "compressed-tensors", "_packed", "U8", "F8_E4M3"),
+    block_format("mxfp4"): Style("mxfp4-pack-quantized", "even", "_packed", "U8", "U8"),
+    block_format("mxfp8"): Style("mxfp8-quantized", "rceil", "", "F8_E4M3", "U8"),
 }
 
 
@@ -46,14 +49,23 @@ class Export:
     `warnings` say why transformers will not load the result, or why that is not known.
     """
 
-    def __init__(self, model: Path, format: Any, ignore: Sequence[str], allows_experts: bool) -> None:
+    def __init__(
+        self,
+        model: Path,
+        format: Any,
+        ignore: Sequence[str],
+        allows_experts: bool,
+        only: Collection[str] | None = None,
+    ) -> None:
+        """With `only`, no other weights are quantised. Its names are the file's or transformers'."""
         self._open(model)
         types = model_types(self.config)
         usual = "mxfp4" if "gpt_oss" in types else "nvfp4"
         self.format: BlockFormat = block_format(usual if format is None else format)
-        if self.format.name not in STYLES:
-            raise ValueError(f"the format must be one of {', '.join(STYLES)}, not {self.format.name}")
-        self.style, self.block = STYLES[self.format.name], cast(int, self.format.block)
+        if self.format not in STYLES:
+            names = ", ".join(known.name for known in STYLES)
+            raise ValueError(f"the format must be one of {names}, not {self.format.name}")
+        self.style, self.block = STYLES[self.format], cast(int, self.format.block)
         self.warnings: list[str] = []
         stored = {name: Source.of(tensor) for name, tensor in self.tensors.items()}
         try:
@@ -61,7 +73,7 @@ class Export:
         except UnavailableError as error:
             skeleton = None
             self._warn_unchecked(error)
-        self.selection = selection = Selection(stored, types, self.block, ignore, skeleton)
+        self.selection = selection = Selection(stored, types, self.block, ignore, skeleton, only)
         self.sources, self.chosen, self.kept = selection.sources, selection.chosen, selection.kept
         if not self.chosen:
             raise ValueError(
@@ -73,10 +85,8 @@ class Export:
         for name in self.chosen:
             self.slots |= self._slots_of(self.sources[name])
         weights = [name for name, source in self.sources.items() if source.is_matrix or name not in self.kept]
-        self._groups = fused_groups(
-            {module: name for name in weights for module in selection.spellings(name)}
-        )
-        self.notes = declaration.notes_on_servers(selection, self._groups, self.format)
+        self.groups = fused_groups({module: name for name in weights for module in selection.spellings(name)})
+        self.notes = declaration.notes_on_servers(selection, self.groups, self.format)
         self.settings = declaration.settings(selection, self.format, self.style.name, skeleton)
         try:
             if skeleton and not self.warnings and (problem := self._rehearse(skeleton)):
@@ -162,50 +172,70 @@ class Export:
             }
         return {weight.name + suffix: slot for suffix, slot in slots.items()}
 
-    def write(
-        self, out: Path, overwrite: bool, device: str | None, advance: Callable[[int], None]
-    ) -> dict[str, str]:
-        """Gives the files that were left out, and why. `advance` is told the bytes of each tensor written."""
-        out = out.resolve()
-        copied, left_out = companions.sort_files(self.folder, self.inputs, self.tensors.keys(), out)
+    def check_output(self, out: Path, overwrite: bool) -> tuple[list[Path], dict[str, str]]:
+        """Return the files to copy, and the reason for each that is left out."""
+        copied, left_out = companions.sort_files(self.folder, self.inputs, self.tensors.keys(), out.resolve())
         sources = [self.folder, self.folder / companions.CONFIG, *(self.folder / name for name in copied)]
-        companions.check_output(out, overwrite, [*sources, *self.inputs], copied)
-        with whole_folder(out, overwrite) as folder:
+        companions.check_output(out.resolve(), overwrite, [*sources, *self.inputs], copied)
+        return copied, left_out
+
+    def write(
+        self, out: Path, overwrite: bool, quantizer: Rounding | Given, advance: Callable[[int], object]
+    ) -> dict[str, str]:
+        """Return the files that were left out, and why. `advance` is told the bytes of each tensor."""
+        copied, left_out = self.check_output(out, overwrite)
+        with whole_folder(out.resolve(), overwrite) as folder:
             for name in copied:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.folder / name, folder / name)
             config = self.config | {"quantization_config": self.settings}
             (folder / companions.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
             with whole_file(folder / companions.WEIGHTS) as file:
-                writer = Writer(file, self.slots, {"format": "pt"})
-                for source, amax in self._in_order():
-                    for slot, array in self._encoded(source, amax, device).items():
+                writer = Writer(file, self.slots, {"format": "pt"} | quantizer.metadata)
+                for source, arrays in self._in_order(quantizer):
+                    for slot, array in arrays.items():
                         writer.write(slot, array)
                         advance(array.nbytes)
                     for tensor in source.stored:
                         tensor.release()
         return left_out
 
-    def _in_order(self) -> Iterator[tuple[Source, np.float32 | None]]:
-        """Yield each with the largest magnitude in its group, if it is to be quantised."""
-        for group in self._groups:
+    def _in_order(self, quantizer: Rounding | Given) -> Iterator[tuple[Source, dict[str, np.ndarray]]]:
+        for group in self.groups:
             weights = [self.sources[name] for name in group if name not in self.kept]
-            amax = max(map(_largest_magnitude, weights), default=None)
-            yield from ((weight, amax) for weight in weights)
-        yield from ((self.sources[name], None) for name in self.kept)
+            for weight, parts in zip(weights, quantizer.parts_of(weights), strict=True):
+                yield weight, dict(zip(self._slots_of(weight), parts, strict=True))
+        yield from ((self.sources[name], {name: self.sources[name].read()}) for name in self.kept)
 
-    def _encoded(self, source: Source, amax: np.float32 | None, device: str | None) -> dict[str, np.ndarray]:
-        if amax is None:
-            return {source.name: source.read()}
-        limit = amax if self.format.has_global_scale else None
-        q = quantize(source.read(), self.format, recipe=self.style.recipe, amax=limit, device=device)
-        parts = [q.data, q.scales]
-        if limit is not None:
-            # The recipe's own divisor: inverting the multiplier would round twice.
-            with np.errstate(all="ignore"):
-                divisor = np.float32(self.format.element.max * 448) * (np.float32(1) / amax)
-            parts.append(np.array([divisor if np.isfinite(divisor) else 1], np.float32))
-        return dict(zip(self._slots_of(source), parts, strict=True))
+
+def export_checkpoint(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    weights: Mapping[str, QuantizedArray],
+    *,
+    overwrite: bool = False,
+    allow_experts: bool = False,
+) -> None:
+    """Copy a model with some weights replaced by your quantised ones, in the layout of `numbafp4 quantize`.
+
+    The folder appears whole or not at all. What would keep transformers or a server from loading it is
+    given as a warning.
+
+    Args:
+        model: A Hugging Face id, or a folder with config.json and safetensors.
+        out: The folder to make.
+        weights: From a weight's name, in the files or in transformers, to `[N, K]` or a stack of experts.
+            All are nvfp4, mxfp4 or mxfp8, with the format's own block.
+        overwrite: Whether to replace a model in `out`.
+        allow_experts: Whether to write experts in a format that transformers misreads.
+    """
+    export = Export(
+        local_path(os.fspath(model), whole=True), format_of(weights), (), allow_experts, weights.keys()
+    )
+    given = Given(export.selection, export.groups, weights)
+    export.write(Path(out), overwrite, given, lambda _: None)
+    for warning in (*export.warnings, *export.notes, *given.notes):
+        warnings.warn(warning, stacklevel=2)
 
 
 def _whole_model(model: Path) -> list[Path]:
@@ -217,14 +247,3 @@ def _whole_model(model: Path) -> list[Path]:
     if model in (file.path for file in folders.read_safetensors(whole)):
         return whole
     return folders.all_shards(model)
-
-
-def _largest_magnitude(weight: Source) -> np.float32:
-    values = weight.read()
-    with np.errstate(all="ignore"):
-        largest = np.max(
-            [np.abs(piece.of(values).astype(np.float32)).max() for piece in pieces(values.shape)]
-        )
-    if not np.isfinite(largest):
-        raise ValueError(f"{weight.name!r} holds NaN or infinity, and would decode to NaN")
-    return largest

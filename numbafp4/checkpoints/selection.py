@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from numbafp4.checkpoints.skeleton import Skeleton
@@ -45,12 +45,13 @@ class Selection:
         block: int,
         ignore: Sequence[str],
         skeleton: Skeleton | None,
+        only: Collection[str] | None = None,
     ) -> None:
         if not skeleton and (transposed := types & _TRANSPOSED_MODELS):
             raise ValueError(
                 f"{min(transposed)} models have Conv1D layers, and only Linear ones can be quantised"
             )
-        self._block, self._ignore, self._skeleton = block, ignore, skeleton
+        self._block, self._ignore, self._skeleton, self._only = block, ignore, skeleton, only
         # In any compressed-tensors folder, transformers looks for Llama 4's experts as Linear layers.
         self.has_linear_experts = bool(types & {"llama4", "llama4_text"})
         self.sources: dict[str, Source] = {}
@@ -77,12 +78,16 @@ class Selection:
         place = self._skeleton.places.get(name) if self._skeleton else None
         return [module_of(name), *([module_of(place.name)] if place and not place.converter else [])]
 
-    def _names(self, source: Source) -> Iterator[str]:
-        """All that a pattern to ignore may call it."""
-        for name in {source.name, source.stored[0].name}:
-            yield module_of(name)
+    def aliases(self, source: Source) -> Iterator[str]:
+        """Yield its name, that of the tensor it is part of, and transformers' for both."""
+        for name in dict.fromkeys((source.name, source.stored[0].name)):
+            yield name
             if self._skeleton and name in self._skeleton.places:
-                yield module_of(self._skeleton.places[name].name)
+                yield self._skeleton.places[name].name
+
+    def _names(self, source: Source) -> Iterator[str]:
+        """Yield all that a pattern to ignore may call it."""
+        return map(module_of, self.aliases(source))
 
     def _add(self, source: Source, reason: str | None) -> None:
         if source.name in self.sources:
@@ -149,7 +154,8 @@ class Selection:
                 return kind
         if source.shape[-1] % self._block or 0 in source.shape:
             return f"its rows are not whole blocks of {self._block}"
-        return None
+        is_wanted = self._only is None or any(name in self._only for name in self.aliases(source))
+        return None if is_wanted else "it or its layer's other experts were not given"
 
 
 def matches(module: str, pattern: str) -> bool:

@@ -70,7 +70,7 @@ class _Saving:
             and not any(tensor.is_meta for tensor in self.state.values())
             and all(
                 (b.format, b.block, b.hadamard, b.bands) == (self.format, b.format.block, False, 1)
-                and b.format.name in STYLES
+                and b.format in STYLES
                 and b.columns % b.block_columns == 0
                 for b in blockings
             )
@@ -113,7 +113,7 @@ class _Saving:
         # In such a folder, transformers looks for Llama 4's experts as Linear layers.
         if any(type(module).__name__ == LLAMA_4 for module in self.model.modules()):
             return None
-        state, style, exact = self._floats(renames=True), STYLES[self.format.name], {}
+        state, style, exact = self._floats(renames=True), STYLES[self.format], {}
         for name, (data, scales, multiplier) in matrices.items():
             state[name + style.suffix] = data.view(getattr(torch, DTYPES[style.data_dtype].name))
             state[f"{name}_scale"] = scales.view(getattr(torch, DTYPES[style.scale_dtype].name))  # type: ignore[union-attr]
