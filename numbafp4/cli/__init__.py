@@ -9,6 +9,7 @@ import typer
 from numbafp4 import __version__
 from numbafp4.cli import checkpoints, patch
 from numbafp4.cli.demo import demo
+from numbafp4.cli.evaluate import evaluate
 from numbafp4.cli.generate import generate
 from numbafp4.cli.info import info
 from numbafp4.cli.quantize import quantize
@@ -27,6 +28,7 @@ app.command()(info)
 app.command()(checkpoints.inspect)
 app.command()(checkpoints.compare)
 app.command()(quantize)
+app.command()(evaluate)
 app.command()(generate)
 app.command()(selftest)
 app.command()(warm_up)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from numbafp4.checkpoints.hub import local_path
+from numbafp4.cli.models import import_transformers
 from numbafp4.cli.terminal import printable, readable_size
 
 
@@ -20,14 +21,9 @@ def generate(
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
 ) -> None:
     """Stream a model's likeliest answer, and report its memory and speed."""
-    try:
-        import transformers
+    transformers = import_transformers("generating")
+    from numbafp4.transformers import from_pretrained
 
-        from numbafp4.transformers import from_pretrained
-    except ModuleNotFoundError as error:
-        raise RuntimeError(f"generating needs {error.name}: install numbafp4 with its models extra") from None
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
     path = local_path(model, whole=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path if path.is_dir() else path.parent)
     if chat and tokenizer.chat_template:
@@ -43,7 +39,7 @@ def generate(
 
     times: list[float] = []
 
-    class Streamer(transformers.TextStreamer):
+    class Streamer(transformers.TextStreamer):  # type: ignore[name-defined]
         def put(self, value: Any) -> None:
             times.append(time.perf_counter())
             super().put(value)
