@@ -60,6 +60,10 @@ def casts(x: np.ndarray) -> Iterator[tuple[str, Call]]:
             yield f"quantize {name} {options['rounding']}", functools.partial(nf.quantize, x, name, **options)
     yield "quantize mxfp4 axis=0", functools.partial(nf.quantize, x, "mxfp4", axis=0)
     yield "quantize nvfp4 hadamard", functools.partial(nf.quantize, x, "nvfp4", hadamard=True)
+    for name in ("mxfp4", "nvfp4"):
+        search = functools.partial(nf.quantize, x, name, recipe="search")
+        yield f"quantize {name} search", search
+        yield f"quantize {name} weighted search", functools.partial(search, importance=x[0] ** 2)
 
 
 def peers(x: np.ndarray) -> Iterator[tuple[str, Call]]:
