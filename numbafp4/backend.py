@@ -83,6 +83,19 @@ class Backend(Protocol[Input, Output]):
     ) -> None:
         """Run a whole mixture-of-experts layer."""
 
+    def pull_back_experts(
+        self,
+        inputs: tuple[Input, ...],
+        layers: tuple[Weights, Weights],
+        activation: str,
+        compute: Compute,
+        outs: tuple[Output, Output],
+    ) -> None:
+        """From `x`, the ids, their weights and `dy`, fill in `dx` and the `TERMS` of each weight's gradient.
+
+        No array is empty, and each has two axes.
+        """
+
     def multiply_modular(
         self, a: Input, b: Input, stack: tuple[int, ...], shape: Shape, modulus: int, method: str, out: Output
     ) -> None:

@@ -12,6 +12,9 @@ from numbafp4.formats import BLOCK_FORMATS
 from numbafp4.runtime.views import DeviceArray, is_contiguous
 from numbafp4.schemes import Shape
 
+# The gradient of a routing weight is left as this many terms, so that no threads have to meet.
+TERMS = 128
+
 
 class Packed(NamedTuple):
     """Views of a QuantizedArray's parts."""
@@ -52,6 +55,10 @@ class Weights(NamedTuple):
     bias: Any
     is_transposed: bool = False  # the product is `x @ weights`, and has no bias
 
+    @property
+    def transposed(self) -> "Weights":
+        return self._replace(bias=None, is_transposed=True)
+
     def with_expert_axis(self) -> "Weights":
         """Return them with that axis in every part. The parts of one matrix come without it."""
         if not isinstance(self.stored, Packed) or self.stored.data.ndim == 3:
@@ -68,6 +75,11 @@ class Compute(NamedTuple):
     @property
     def is_fp8(self) -> bool:
         return self.dtype == FLOAT8
+
+    @property
+    def for_gradients(self) -> "Compute":
+        """Gradients are not rounded to FP8."""
+        return self._replace(dtype=self.held_as)
 
     @property
     def held_as(self) -> np.dtype:

@@ -50,3 +50,39 @@ def activation(name: str, sigmoid: Callable[[Float], Float]) -> Callable[[Float,
         return select(gate < _ZERO, _ZERO, multiply(gate, up))
 
     return {GPT_OSS: gpt_oss, SWIGLU: swiglu, GEGLU: geglu, RELU2: relu2}[name]
+
+
+@functools.cache
+def slopes(name: str, sigmoid: Callable[[Float], Float]) -> Callable[[Float, Float], tuple[Float, Float]]:
+    """Make `slopes(gate, up)`, the activation's derivatives by each. With no gate, both are the whole."""
+
+    @inline
+    def of_gate(gate: Float, argument: Float, growth: Float) -> tuple[Float, Float]:
+        """Return the derivative and the value of `gate * sigmoid(argument)`."""
+        share = sigmoid(argument)
+        return share + gate * (growth * (share * (_ONE - share))), gate * share
+
+    @inline
+    def gpt_oss(gate: Float, up: Float) -> tuple[Float, Float]:
+        low = select(gate > _LIMIT, _LIMIT, gate)
+        slope, value = of_gate(low, low * _SHARPNESS, _SHARPNESS)
+        partner = select(up > _LIMIT, _LIMIT, select(up < _MINUS_LIMIT, _MINUS_LIMIT, up)) + _ONE
+        return select(gate > _LIMIT, _ZERO, slope * partner), select(abs(up) > _LIMIT, _ZERO, value)
+
+    @inline
+    def swiglu(gate: Float, up: Float) -> tuple[Float, Float]:
+        slope, value = of_gate(gate, gate, _ONE)
+        return slope * up, value
+
+    @inline
+    def geglu(gate: Float, up: Float) -> tuple[Float, Float]:
+        curve = gate * gate * _CUBIC
+        slope, value = of_gate(gate, gate * (curve + _LINEAR), curve + curve + curve + _LINEAR)
+        return slope * up, value
+
+    @inline
+    def relu2(gate: Float, up: Float) -> tuple[Float, Float]:
+        slope = select(gate < _ZERO, _ZERO, gate + gate)
+        return slope, slope
+
+    return {GPT_OSS: gpt_oss, SWIGLU: swiglu, GEGLU: geglu, RELU2: relu2}[name]

@@ -100,6 +100,16 @@ class CpuBackend:
         x, ids, shares, out = (a.reshape(math.prod(a.shape[:-1]), a.shape[-1]) for a in (x, ids, shares, out))
         moe.run_layer(x, ids, shares, *layers, activation, out, compute)
 
+    def pull_back_experts(
+        self,
+        inputs: tuple[Array, ...],
+        layers: tuple[Weights, Weights],
+        activation: str,
+        compute: Compute,
+        outs: tuple[Array, Array],
+    ) -> None:
+        moe.pull_back(inputs, layers, activation, compute, outs)
+
     def multiply_modular(
         self, a: Array, b: Array, stack: tuple[int, ...], shape: Shape, modulus: int, method: str, out: Array
     ) -> None:

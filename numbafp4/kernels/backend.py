@@ -13,6 +13,7 @@ from numbafp4.kernels.gemm import dispatch, repack
 from numbafp4.kernels.gemm.product import Tokens
 from numbafp4.kernels.gemm.read_back import read_back
 from numbafp4.kernels.modular import product as modular
+from numbafp4.kernels.moe.backward import pull_back
 from numbafp4.kernels.quant import casts, convert
 from numbafp4.kernels.quant.generic import packing, swizzle
 from numbafp4.operands import Compute, Packed, Weights, stacked_products
@@ -115,6 +116,16 @@ class GpuBackend:
     ) -> None:
         x, ids, shares = map(self._resident, (x, ids, shares))
         moe.run_layer(self.queue, x, ids, shares, *layers, activation, out, compute)
+
+    def pull_back_experts(
+        self,
+        inputs: tuple[View, ...],
+        layers: tuple[Weights, Weights],
+        activation: str,
+        compute: Compute,
+        outs: tuple[DeviceArray, DeviceArray],
+    ) -> None:
+        pull_back(self.queue, tuple(map(self._resident, inputs)), layers, activation, compute, outs)
 
     def multiply_modular(
         self,

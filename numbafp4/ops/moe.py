@@ -9,7 +9,7 @@ from numbafp4.arithmetic.activations import ACTIVATIONS, inputs_of
 from numbafp4.backend import AnyBackend
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
-from numbafp4.operands import Weights
+from numbafp4.operands import TERMS, Weights
 from numbafp4.ops.checks import numbers, warn_of_lost_gradient
 from numbafp4.ops.placement import check_compute, check_placement, result_dtype
 from numbafp4.ops.weights import Projection
@@ -98,6 +98,26 @@ def _plan_moe(*arguments: Any) -> Plan:
 
     is_large = check_placement(tokens, [first, second], [ids, shares], ids.view.size, compute, device)
     return Plan([((*tokens.view.shape[:-1], second.shape[1]), dtype)], work, worth_a_gpu=is_large)
+
+
+def moe_gradients(arrays: dict[str, Any], activation: str, compute_dtype: Any, invariant: bool) -> tuple:
+    """Return `dx`, and terms that add up to the gradient of `expert_weights`, for a call of `moe` that ran.
+
+    `arrays` has its seven, in the order of `_plan_moe`, and then `dy`. Tokens lie along one axis.
+    """
+    return run(_plan_gradients, arrays, (activation, compute_dtype, invariant), None, None, None)
+
+
+def _plan_gradients(x: Any, gate_up: Any, _: Any, down: Any, __: Any, ids: Any, *rest: Any) -> Plan:
+    (activation, *arithmetic), blockings = rest[2:], [Projection(w, "w").blocking for w in (gate_up, down)]
+    compute = check_compute(*arithmetic)
+
+    def work(backend: AnyBackend, x: Any, *arrays: Any) -> None:
+        layers = Weights(blockings[0], *arrays[:2]), Weights(blockings[1], *arrays[2:4])
+        backend.pull_back_experts((x, *arrays[4:7]), layers, activation, compute, arrays[7:])
+
+    results = [(x.view.shape, x.view.dtype), ((ids.view.size, TERMS), np.dtype(np.float32))]
+    return Plan(results, work, lambda *both: both)
 
 
 def check_activation(activation: Any) -> str:

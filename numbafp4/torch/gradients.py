@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from numbafp4.arithmetic.activations import GEGLU, GPT_OSS, RELU2
+from numbafp4.ops.moe import moe_gradients
 from numbafp4.torch import operators
-from numbafp4.torch.layouts import blocking_of
+from numbafp4.torch.layouts import Stored, blocking_of
 from numbafp4.torch.routing import Routing, sum_in_order
+from numbafp4.torch.tracing import is_watched
 
 Gradients = dict[str, Tensor]
 
@@ -58,6 +60,10 @@ def _bias_gradient(dy: Tensor, offsets: Tensor, bias: Tensor) -> Tensor:
 
 def _moe(call: Any, wanted: set[str], dy: Tensor) -> Gradients:
     """Only the layer's inputs are kept, so the first product is done again. The second need not be."""
+    is_plain = call.x.is_floating_point() and call.x.numel() and dy.numel() and call.expert_ids.numel()
+    # Compilers, second derivatives and biases need the steps spelled out in PyTorch.
+    if wanted <= {"x", "expert_weights"} and not is_watched(call.x, call.expert_weights, dy) and is_plain:
+        return _fused_moe(call, dy)
     routing, held = (
         Routing.of(call.expert_ids, blocking_of(call.layout).shape[0]),
         _precise(call.compute_dtype),
@@ -89,6 +95,19 @@ def _moe(call: Any, wanted: set[str], dy: Tensor) -> Gradients:
         dx = operators.grouped_gemm(d_hidden.to(held), *first, None, held, held, *options, True)
         gradients["x"] = sum_in_order(routing.slots_of(dx))
     return gradients
+
+
+def _fused_moe(call: Any, dy: Tensor) -> Gradients:
+    first = Stored(call.gate_up, call.gate_up_scales, call.gate_up_global_scale), call.gate_up_layout
+    second = Stored(call.down, call.down_scales, call.down_global_scale), call.layout
+    x, *others = (
+        each.reshape(-1, each.shape[-1]) for each in (call.x, call.expert_ids, call.expert_weights, dy)
+    )
+    arrays = {"x": x, "gate_up": operators.weights_of(*first, x), "gate_up_bias": call.gate_up_bias}
+    arrays |= {"down": operators.weights_of(*second, x), "down_bias": call.down_bias}
+    arrays |= dict(zip(("expert_ids", "expert_weights", "dy"), others, strict=True))
+    dx, terms = moe_gradients(arrays, call.activation, call.compute_dtype, call.batch_invariant)
+    return {"x": dx.view(call.x.shape), "expert_weights": terms.sum(1).view(call.expert_weights.shape)}
 
 
 def _activated(name: str, hidden: Tensor) -> Tensor:

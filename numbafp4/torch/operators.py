@@ -11,7 +11,7 @@ from numbafp4.torch import loans
 from numbafp4.torch.layouts import Stored, as_weights, blocking_of
 
 
-def _weights(stored: Stored, layout: str, x: Tensor) -> Any:
+def weights_of(stored: Stored, layout: str, x: Tensor) -> Any:
     _check_device(stored.data, x)
     loans.settle(stored.data)
     return as_weights(stored, layout)
@@ -38,7 +38,7 @@ def _fake(x: Tensor, weights: Tensor, layout: str, dtype: torch.dtype, transpose
 def decode_weights(
     w: Tensor, scales: Tensor | None, global_scale: Tensor | None, layout: str, dtype: torch.dtype
 ) -> Tensor:
-    weights = _weights(Stored(w, scales, global_scale), layout, w)
+    weights = weights_of(Stored(w, scales, global_scale), layout, w)
     return nf.dequantize(read_back(weights) if scales is None else weights, dtype=dtype)
 
 
@@ -55,7 +55,7 @@ def linear(
     global_scale: Tensor | None = None,
     transposed: bool = False,
 ) -> Tensor:
-    weights = _weights(Stored(w, scales, global_scale), layout, x)
+    weights = weights_of(Stored(w, scales, global_scale), layout, x)
     options = _options(x, layout, dtype, compute_dtype, batch_invariant, transposed)
     return nf.linear(x, weights, bias, transposed=transposed, **options)
 
@@ -75,7 +75,7 @@ def grouped_gemm(
     global_scale: Tensor | None = None,
     transposed: bool = False,
 ) -> Tensor:
-    weights = _weights(Stored(w, scales, global_scale), layout, x)
+    weights = weights_of(Stored(w, scales, global_scale), layout, x)
     options = _options(x, layout, dtype, compute_dtype, batch_invariant, transposed)
     return nf.grouped_gemm(
         x, weights, counts=counts, offsets=offsets, bias=bias, transposed=transposed, **options
@@ -103,8 +103,8 @@ def moe(
     down_global_scale: Tensor | None = None,
 ) -> Tensor:
     weights = (
-        _weights(Stored(gate_up, gate_up_scales, gate_up_global_scale), gate_up_layout, x),
-        _weights(Stored(down, down_scales, down_global_scale), layout, x),
+        weights_of(Stored(gate_up, gate_up_scales, gate_up_global_scale), gate_up_layout, x),
+        weights_of(Stored(down, down_scales, down_global_scale), layout, x),
     )
     options = {
         "gate_up_bias": gate_up_bias,

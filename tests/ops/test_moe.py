@@ -6,6 +6,7 @@ import pytest
 import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.compat import SIMULATED
+from numbafp4.ops.moe import moe_gradients
 from tests.support import BFLOAT16, DATA, assert_near, assert_same, on_gpu, on_host
 
 ACTIVATIONS = ["gpt-oss", "swiglu", "geglu", "relu2"]
@@ -164,3 +165,23 @@ def test_a_graph_replays_on_new_routing(rng):
     stale.copy_(ids)
     graph.replay()
     assert_near(on_host(y), expected_of(arguments, activation="gpt-oss"))
+
+
+def test_the_gradients_are_the_references_slopes(device, rng):
+    (x, gate_up, down, ids, shares), biases = make_layer(rng)
+    dy, place = (
+        rng.standard_normal((len(x), down.shape[1]), np.float32),
+        on_gpu if device == "cuda" else np.asarray,
+    )
+    arrays = {"x": place(x), "gate_up": gate_up.to(device), "gate_up_bias": place(biases["gate_up_bias"])}
+    arrays |= {"down": down.to(device), "down_bias": place(biases["down_bias"])}
+    arrays |= {"ids": place(ids), "shares": place(shares), "dy": place(dy)}
+    dx, terms = map(on_host, moe_gradients(arrays, "swiglu", np.float32, False))
+    along_x, along_shares = (rng.standard_normal(like.shape) / 1024 for like in (x, shares))
+    options = {"activation": "swiglu", "compute_dtype": np.float32, **biases}
+    ahead, behind = (
+        expected_of([x + way * along_x, gate_up, down, ids, shares + way * along_shares], **options)
+        for way in (1, -1)
+    )
+    change = np.vecdot(dx, along_x) + np.vecdot(terms.sum(1).reshape(ids.shape), along_shares)
+    np.testing.assert_allclose(change, np.vecdot(ahead - behind, dy) / 2, atol=1e-3 * np.abs(change).max())

@@ -109,6 +109,27 @@ def test_experts(fast_device, rng, activation, runner, is_fused):
 
     ours = RUNNERS[runner](fused if is_fused else unfused)
     assert_same_gradients(ours, theirs, rng, [(4, 48), (4, 2), (3, width), (3, 20)], fast_device)
+    # With frozen biases, the whole backward pass is one call.
+    biases = [torch.tensor(rng.standard_normal((3, n), np.float32), device=fast_device) for n in (width, 20)]
+    frozen = [lambda x, shares, f=f: f(x, shares, *biases) for f in (ours, theirs)]
+    assert_same_gradients(*frozen, rng, [(4, 48), (4, 2)], fast_device)
+
+
+@pytest.mark.parametrize("compute_dtype", [torch.bfloat16, "e4m3"])
+def test_one_call_gives_the_gradients_of_the_steps(fast_device, rng, compute_dtype):
+    first, second = (
+        weights_and_values(rng, shape, fast_device, "mxfp4")[0] for shape in ((4, 384, 64), (4, 64, 192))
+    )
+    x, dy = torch.tensor(rng.standard_normal((2, 2, 300, 64)) / 2, dtype=torch.bfloat16, device=fast_device)
+    ids = torch.tensor(rng.integers(-1, 4, (2, 300, 2)), device=fast_device)
+    inputs, results = (x.requires_grad_(), torch.rand(ids.shape, device=fast_device, requires_grad=True)), []
+    for bias in (torch.ones(64, device=fast_device, requires_grad=trains) for trains in (False, True)):
+        y = nft.moe(
+            x, first, second, ids, inputs[1], activation="swiglu", down_bias=bias, compute_dtype=compute_dtype
+        )
+        results.append(torch.autograd.grad(y, inputs, dy))
+    for fused, stepwise in zip(*results, strict=True):
+        torch.testing.assert_close(fused, stepwise, rtol=0, atol=2**-6 * stepwise.abs().max().item())
 
 
 def test_a_second_derivative(rng):

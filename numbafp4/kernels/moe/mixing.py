@@ -47,7 +47,7 @@ class Activate:
 
 
 @inline
-def _sigmoid(x: Float) -> Float:
+def sigmoid(x: Float) -> Float:
     return divide(_ONE, add(_ONE, _exp(-x)))
 
 
@@ -57,7 +57,7 @@ def activate_rows(spec: Activate, params: ActivateParams) -> None:
     for row in range(cuda.blockIdx.x, rows, cuda.gridDim.x):
         for column in range(cuda.threadIdx.x, width, THREADS):
             gate = spec.inputs * row * width + column * gate_step
-            value = activation(spec.name, _sigmoid)(hidden[gate], hidden[gate + up_distance])
+            value = activation(spec.name, sigmoid)(hidden[gate], hidden[gate + up_distance])
             out[row * width + column] = writer(spec.out_dtype)(value)
 
 
