@@ -10,7 +10,7 @@ from numbafp4.ops.placement import check_compute
 from numbafp4.runtime import openmp
 from numbafp4.torch import gradients, operators
 from numbafp4.torch.layouts import Stored
-from numbafp4.torch.tracing import is_watched
+from numbafp4.torch.tracing import is_watched, needs_only_a_gradient
 from numbafp4.torch.weights import Ready, Weights
 
 openmp.borrow(torch._C.__file__, torch.get_num_threads)
@@ -28,8 +28,10 @@ def linear(
     batch_invariant: bool = False,
 ) -> Tensor:
     """Do `numbafp4.linear` on tensors."""
-    stored, ready = _fetch(w, "w", x, is_watched(x, bias))
-    dtype = dtype or autocast_dtype(x)
+    is_traced, dtype = is_watched(x, bias), dtype or autocast_dtype(x)
+    if is_traced and isinstance(w, Weights) and needs_only_a_gradient(x, bias, *w._buffers.values()):
+        return _EagerLinear.apply(x, w, bias, (transposed, dtype, compute_dtype, batch_invariant))
+    stored, ready = _fetch(w, "w", x, is_traced)
     if ready is None:
         arithmetic = _arithmetic(x, dtype, compute_dtype, batch_invariant)
         return operators.linear(x, stored.data, w._layout, bias, *arithmetic, *stored[1:], transposed)
@@ -43,6 +45,32 @@ def linear(
         batch_invariant=batch_invariant,
         device=ready.pinned_to,
     )
+
+
+class _EagerLinear(torch.autograd.Function):
+    """It gives the operator's gradient for `x`, in a fraction of the host's time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Weights, bias: Tensor | None, options: tuple) -> Tensor:
+        transposed, dtype, compute_dtype, invariant = options
+        y = linear(
+            x,
+            w,
+            bias,
+            transposed=transposed,
+            dtype=dtype,
+            compute_dtype=compute_dtype,
+            batch_invariant=invariant,
+        )
+        ctx.call = w, transposed, x.dtype, check_compute(compute_dtype, invariant).for_gradients
+        ctx.save_for_backward(w._stored().data)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (w, transposed, dtype, compute), _ = ctx.call, ctx.saved_tensors  # It raises if they have changed.
+        options = {"compute_dtype": compute.dtype, "batch_invariant": compute.batch_invariant}
+        return linear(dy, w, transposed=not transposed, dtype=dtype, **options), None, None, None
 
 
 def grouped_gemm(

@@ -28,6 +28,11 @@ def is_watched(*tensors: Any) -> bool:
     )
 
 
+def needs_only_a_gradient(x: Any, *others: Any) -> bool:
+    """Say whether nothing would miss a direct call but autograd, for `x` alone."""
+    return not is_watched(*others) and type(x) in PLAIN and forward_ad._current_level < 0
+
+
 def _refuse_tangents(tensors: tuple) -> None:
     """An operator would pass on zeros for them."""
     if any(isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in tensors):
