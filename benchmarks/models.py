@@ -102,8 +102,13 @@ def prefill_milliseconds(model: Any) -> float:
 
 
 def figures_of(model: Any) -> dict[str, float | None]:
+    whole, first = (
+        seconds(functools.partial(generate, model, tokens, cache_implementation="static"))
+        for tokens in (_NEW_TOKENS, 1)
+    )
     figures: dict[str, float | None] = {
-        "graph tokens/s": tokens_a_second(model, _NEW_TOKENS, cache_implementation="static"),
+        "graph tokens/s": _NEW_TOKENS / whole,
+        "after the first": (_NEW_TOKENS - 1) / (whole - first),
         "eager tokens/s": tokens_a_second(model, _EAGER_TOKENS),
         "prefill ms": prefill_milliseconds(model),
     }
