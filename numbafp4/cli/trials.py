@@ -52,6 +52,7 @@ def trials(gpu: int | None) -> Iterator[tuple[str, Callable[[], Trial]]]:
         yield f"linear bfloat16 x {name}", functools.partial(_linear, gpu, (name, None), BFLOAT16)
     for name in ("mxfp4", "nvfp4", "fp8"):
         yield f"fake_quantize {name}", functools.partial(_fake_quantize, gpu, name)
+        yield f"quantize {name}, search", functools.partial(_quantize, gpu, name, recipe="search", block=32)
     yield "linear float32 x mxfp4", functools.partial(_linear, gpu, ("mxfp4", None), FLOAT32)
     for w, x in _PAIRS:
         yield f"linear {x[0]} x {w[0]}{', in blocks' if x[1] else ''}", functools.partial(_linear, gpu, w, x)
@@ -122,15 +123,15 @@ def _decode(gpu: int | None, name: str) -> Trial:
     return Trial(functools.partial(nf.decode, _on(gpu, codes), name), _equals(reference.decode(codes, name)))
 
 
-def _quantize(gpu: int | None, name: str) -> Trial:
+def _quantize(gpu: int | None, name: str, **options: Any) -> Trial:
     x = _normal(ROWS, DEPTH)
-    expected = reference.quantize(x, name)
+    expected = reference.quantize(x, name, **options)
     parts = {
         part: value
         for part in ("data", "scales", "global_scale")
         if (value := getattr(expected, part)) is not None
     }
-    run = functools.partial(nf.quantize, _on(gpu, x), name)
+    run = functools.partial(nf.quantize, _on(gpu, x), name, **options)
     return Trial(run, lambda q: all(_equals(value)(getattr(q, part)) for part, value in parts.items()))
 
 

@@ -1,4 +1,4 @@
-"""A GPU of any architecture, made of the instructions' Python models. It needs the `greenlet` package."""
+"""A GPU of any architecture, made of the instructions' Python models."""
 
 import contextlib
 from collections.abc import Iterator

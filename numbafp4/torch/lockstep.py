@@ -31,10 +31,8 @@ def run_in_lockstep(
 
     The model is left as it was.
     """
-    try:
-        from greenlet import getcurrent, greenlet
-    except ModuleNotFoundError:
-        raise RuntimeError("calibrating needs greenlet: install numbafp4 with its models extra") from None
+    from greenlet import getcurrent, greenlet  # Nothing else that runs a model needs it.
+
     main, replaced, order = getcurrent(), dict[str, Any](), {name: i for i, name in enumerate(modules)}
 
     def forward(name: str, signature: inspect.Signature, *positional: Any, **named: Any) -> Any:

@@ -1,5 +1,6 @@
 """Arrays of PyTorch, CuPy, JAX and Numba go in and come out, on their own streams."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -162,6 +163,7 @@ def test_a_graph_replays_on_new_values_and_counts(torch, rng, dtype):
         return nf.grouped_gemm(x, w, counts=counts), quantized
 
     work()
+    gc.collect()  # Numba would spoil the capture, if it freed an earlier test's arrays inside it.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y, quantized = work()
