@@ -29,7 +29,8 @@ def linear(
 ) -> Tensor:
     """Do `numbafp4.linear` on tensors."""
     is_traced, dtype = is_watched(x, bias), dtype or autocast_dtype(x)
-    if is_traced and isinstance(w, Weights) and needs_only_a_gradient(x, bias, *w._buffers.values()):
+    is_eager = is_traced and not torch.compiler.is_compiling() and isinstance(w, Weights)
+    if is_eager and needs_only_a_gradient(x, bias, *w._buffers.values()):
         return _EagerLinear.apply(x, w, bias, (transposed, dtype, compute_dtype, batch_invariant))
     stored, ready = _fetch(w, "w", x, is_traced)
     if ready is None:
