@@ -11,7 +11,7 @@ PAGES = {
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
 # These need PyTorch and transformers, and `tests/stacks/` runs them.
-WITH_MODELS = {page: PAGES.pop(page) for page in ("models.md", "training.md")}
+WITH_MODELS = {page: PAGES.pop(page) for page in ("models.md", "quantizers.md", "training.md")}
 WITH_MODELS["README.md"] = [PAGES["README.md"].pop(0)]
 
 
