@@ -124,7 +124,7 @@ def test_version_1_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "format version 3"),
+        ({"version": 99}, "format version 99"),
         ({"tensors": []}, "malformed"),
         ({"tensors": {"plain": {}}}, "names both"),
         ({"tensors": {"absent": {}}}, "'absent.data' is missing"),

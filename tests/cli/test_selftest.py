@@ -50,7 +50,7 @@ def test_an_error_is_reported_as_text_and_the_rest_still_run(monkeypatch):
         raise RuntimeError("no \x1b[31m")
 
     monkeypatch.setattr(nf, "decode", fail)
-    code, report = selftest("--device", "cpu", "--only", "code e5m2")
+    code, report = selftest("--device", "cpu", "--only", "code e3m2")
     assert code == 1
     assert "FAILED: RuntimeError: no \\x1b[31m" in report
     assert report.endswith("2 passed, 1 failed")

@@ -75,6 +75,8 @@ def test_tiles(rng, format, types, tile, counts, n, k):
 def test_a_sample_of_all_codes_and_scales(format):
     record, whole = nf.get_format(format), every_weight(format, unusual=True)
     types = Multiply(record.element.name, record.element.name, record.scale.name, record.block)
+    if format == "mxint8":  # no block-scaled instruction takes integers
+        types = BF16
     scale = reference.encode([[1]], record.scale.name)
     data = reference.pack(reference.encode([[1]], record.element.name), record.element.name)
     one = nf.QuantizedArray(format, data, scale, 1.0 if record.has_global_scale else None, shape=(1, 1))

@@ -144,7 +144,7 @@ def test_every_element(name, rounding, architecture):
         check_converts(decode_kernel(FLOAT32, element, architecture), architecture, element, rounding)
 
 
-@pytest.mark.parametrize(("name", "recipe", "architecture"), in_turn(RECIPES))
+@pytest.mark.parametrize(("name", "recipe", "architecture"), in_turn(c for c in RECIPES if c[1] != "search"))
 def test_every_recipe(name, recipe, architecture):
     format = nf.get_format(name)
     own = writer(format, recipe, "nearest", architecture)
@@ -154,6 +154,12 @@ def test_every_recipe(name, recipe, architecture):
         assembled(dequantize_kernel(BFLOAT16, format, False, architecture), architecture)
         assembled(Kernel(quantize.choose_scales, quantize.ChooseScales(BFLOAT16, own.recipe)), architecture)
         assembled(Kernel(dequantize.dequantize_values, dequantize.Dequantize(format, BFLOAT16)), architecture)
+
+
+@pytest.mark.parametrize(("name", "recipe", "architecture"), in_turn(c for c in RECIPES if c[1] == "search"))
+def test_the_search_keeps_its_errors_in_registers(name, recipe, architecture):
+    spec = quantize.ChooseScales(BFLOAT16, recipe_for(nf.get_format(name), recipe), is_weighted=True)
+    assert " 0 bytes spill stores" in assembled(Kernel(quantize.choose_scales, spec), architecture)[2]
 
 
 @pytest.mark.parametrize("architecture", usually("sm_90a"))
