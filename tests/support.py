@@ -31,7 +31,10 @@ RECIPES = [
 
 # What the files in data/stored-0.1.0 were made from.
 STORED, STORED_WEIGHTS = DATA / "stored-0.1.0", (np.arange(6 * 64).reshape(6, 64) % 23 - 11).astype("f4") / 4
-VERSION_2 = DATA / "stored-version-2"
+VERSION_2, VERSION_3 = DATA / "stored-version-2", DATA / "stored-version-3"
+STORED_FORMAT = nf.BlockFormat(
+    "five", nf.ElementFormat("inf", 5, 1, max_code=12, has_infinity=True), 16, "e4m3", has_global_scale=True
+)
 
 
 def rounded(x, format, **options):

@@ -10,8 +10,10 @@ from tests.support import (
     BLOCK_FORMATS,
     ELEMENTS,
     STORED,
+    STORED_FORMAT,
     STORED_WEIGHTS,
     VERSION_2,
+    VERSION_3,
     assert_same,
     assert_same_quantized,
     stored_bands,
@@ -44,6 +46,13 @@ def test_bands():
     pickled = pickle.loads((VERSION_2 / "bands.pickle").read_bytes())
     for q in (pickled, nf.open_checkpoint(VERSION_2 / "bands.safetensors")["q"]):
         assert_same(nf.dequantize(q), stored_bands())
+
+
+def test_a_format_of_ones_own():
+    pickled = pickle.loads((VERSION_3 / "own.pickle").read_bytes())
+    for q in (pickled, nf.open_checkpoint(VERSION_3 / "own.safetensors")["q"]):
+        assert q.format == STORED_FORMAT
+        assert_same_quantized(q, reference.quantize(STORED_WEIGHTS, STORED_FORMAT))
 
 
 def test_digit_schemes_and_comparisons():

@@ -7,7 +7,7 @@ import pytest
 
 import numbafp4 as nf
 import numbafp4_reference as reference
-from tests.support import STORED, STORED_WEIGHTS, VERSION_2, rounded, stored_bands
+from tests.support import STORED, STORED_FORMAT, STORED_WEIGHTS, VERSION_2, VERSION_3, rounded, stored_bands
 
 torch, nft = pytest.importorskip("torch"), pytest.importorskip("numbafp4.torch")
 
@@ -27,6 +27,14 @@ def test_a_stored_linear(load, fast_device):
     weights = rounded(STORED_WEIGHTS, "nvfp4")
     y = load().to(fast_device)(torch.eye(64, device=fast_device))
     np.testing.assert_allclose(y.cpu().numpy(), weights.T + np.arange(6), atol=1e-6)
+
+
+def test_a_stored_linear_in_a_format_of_ones_own():
+    filled = nft.Linear.from_linear(torch.nn.Linear(64, 6), STORED_FORMAT, compute_dtype=torch.float32)
+    filled.load_state_dict(torch.load(VERSION_3 / "linear-state.pt"))
+    expected = rounded(STORED_WEIGHTS, STORED_FORMAT).T + np.arange(6)
+    for layer in (filled, torch.load(VERSION_3 / "linear.pt", weights_only=False)):
+        np.testing.assert_allclose(layer(torch.eye(64)), expected, atol=1e-5)
 
 
 def pickled_layers():
