@@ -17,6 +17,8 @@ from numbafp4.ops.elements import pack
 from numbafp4.quantized import QuantizedArray
 from numbafp4.runtime.context import to_host
 
+# `gptq` has these options and `quantize` does not.
+HESSIAN_OPTIONS = ("damping", "shrinkage")
 _OPTIONS = ("block", "amax", "scales", "global_scale")
 # A Hessian that was summed in few bits may be slightly indefinite. Each new try has ten times the damping.
 _LEAST_DAMPING, _MOST_DAMPING = 1e-6, 1.0
@@ -29,6 +31,7 @@ def gptq(
     *,
     recipe: str | None = "search",
     damping: float = 0.01,
+    shrinkage: float = 0.2,
     hadamard: bool = False,
     **options: Any,
 ) -> QuantizedArray:
@@ -43,14 +46,16 @@ def gptq(
             for each matrix. It may be singular; a matrix whose Hessian is zero is rounded to nearest.
         format: A block format.
         recipe: The rule for scales. `"search"` is weighted by the Hessian's diagonal.
-        damping: The share of the diagonal's mean that is added to it. It keeps few samples from misleading.
+        damping: The share of the diagonal's mean that is added to it, for inputs that the samples lack.
+        shrinkage: The share of each number on the diagonal that is added to it. This weakens the
+            correlations, which a few thousand tokens overstate. The paper's algorithm has 0.
         hadamard, options: `block`, `amax`, `scales` and `global_scale`, as for `quantize`.
 
     Returns:
         A QuantizedArray whose parts are where `w` was, and the same kind of array.
     """
     home, weights, hessians = numbers(w, "w"), _finite(w, "w"), _finite(hessian, "hessian")
-    _check(weights.shape, hessians.shape, damping, options)
+    _check(weights.shape, hessians.shape, options, damping=damping, shrinkage=shrinkage)
     *leading, _, k = weights.shape
     if check_flag(hadamard, "hadamard"):
         quantize(weights[..., :1, :], format, hadamard=True, block=options.get("block"))  # for its checks
@@ -63,7 +68,7 @@ def gptq(
     codes = np.zeros(weights.shape, np.uint8)
     for matrix in np.ndindex(*leading) if weights.size else ():
         order = np.argsort(-diagonals[matrix], kind="stable")
-        feedback = _feedback(hessians[matrix][np.ix_(order, order)], damping)
+        feedback = _feedback(hessians[matrix][np.ix_(order, order)], damping, shrinkage)
         columns, multipliers = (
             np.ascontiguousarray(a) for a in (weights[matrix].T[order], _multipliers(first, matrix, order))
         )
@@ -80,19 +85,19 @@ def _finite(array: Any, name: str) -> np.ndarray:
     return values
 
 
-def _check(shape: tuple[int, ...], hessian: tuple[int, ...], damping: Any, options: dict[str, Any]) -> None:
+def _check(shape: tuple[int, ...], hessian: tuple[int, ...], options: dict[str, Any], **shares: Any) -> None:
     if unknown := [name for name in options if name not in _OPTIONS]:
-        raise TypeError(
-            f"gptq has no option {unknown[0]!r}; it has recipe, damping, hadamard, {', '.join(_OPTIONS)}"
-        )
+        known = ", ".join(("recipe", *shares, "hadamard", *_OPTIONS))
+        raise TypeError(f"gptq has no option {unknown[0]!r}; it has {known}")
     if len(shape) < 2:
         raise ValueError(f"w has shape {shape}, but it must be [..., N, K]")
     if hessian not in (square := (shape[-1],) * 2, shape[:-2] + square):
         raise ValueError(
             f"hessian has shape {hessian}, but for w of {shape} it must be {square}, or one for each matrix"
         )
-    if not 0 <= damping < math.inf:
-        raise ValueError(f"damping is {damping}, but it must be finite and not negative")
+    for name, share in shares.items():
+        if not 0 <= share < math.inf:
+            raise ValueError(f"{name} is {share}, but it must be finite and not negative")
 
 
 def _rotated(values: np.ndarray) -> np.ndarray:
@@ -117,11 +122,11 @@ def _multipliers(q: QuantizedArray, matrix: tuple[int, ...], order: np.ndarray) 
     return each.repeat(blocking.rows_per_scale, 0)[: blocking.rows].T[order // blocking.block_columns]
 
 
-def _feedback(hessian: np.ndarray, damping: float) -> np.ndarray:
+def _feedback(hessian: np.ndarray, damping: float, shrinkage: float) -> np.ndarray:
     """Return the unit lower triangle L of `hessian = L.T @ D @ L`. GPTQ's inverse gives the same codes."""
     reversed_ = hessian[::-1, ::-1].astype(np.float64)
     reversed_ = (reversed_ + reversed_.T) / (2 * reversed_.diagonal().mean() or 1)
-    diagonal, damping = reversed_.diagonal().copy(), max(damping, _LEAST_DAMPING)
+    diagonal, damping = reversed_.diagonal() * (1 + shrinkage), max(damping, _LEAST_DAMPING)
     while True:
         np.fill_diagonal(reversed_, diagonal + damping)
         try:

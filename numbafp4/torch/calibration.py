@@ -8,6 +8,7 @@ from torch import Tensor
 
 import numbafp4 as nf
 from numbafp4.checkpoints.fusion import fused_groups
+from numbafp4.ops.gptq import HESSIAN_OPTIONS
 from numbafp4.progress import progress_bar
 from numbafp4.torch.adopted import LLAMA_4
 from numbafp4.torch.lockstep import Call, run_in_lockstep
@@ -108,11 +109,16 @@ class Calibration:
         )
         if statistics is not None and self._method == "gptq":
             return nf.gptq(weight, statistics, self._format, **options)
-        options.pop("damping", None)
+        options = rounding_options(options)
         # A rotation spreads each error over its run, whatever the inputs are.
         if statistics is not None and not options.get("hadamard"):
             options["importance"] = statistics / statistics.mean() + _DAMPING
         return nf.quantize(weight, self._format, **options)
+
+
+def rounding_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Return those of `gptq`'s options that `quantize` takes."""
+    return {name: value for name, value in options.items() if name not in HESSIAN_OPTIONS}
 
 
 def _real_rows(call: Call, values: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 import numbafp4 as nf
 from numbafp4.blocking import Blocking
 from numbafp4.ops.placement import check_compute
-from numbafp4.torch.calibration import METHODS, Calibration
+from numbafp4.torch.calibration import METHODS, Calibration, rounding_options
 from numbafp4.torch.experts import Experts
 from numbafp4.torch.modules import Layer
 from numbafp4.torch.surgery import Survey, Target
@@ -110,9 +110,8 @@ def quantize_model(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    batches, rounding = _checked_batches(method, calibration, format, options), dict(options)
-    if method == "gptq":
-        rounding.pop("damping", None)
+    batches = _checked_batches(method, calibration, format, options)
+    rounding = rounding_options(options) if method == "gptq" else dict(options)
     quantization, survey, before = Quantization(format, ignore, rounding), Survey(model), _bytes_of(model)
     check_compute(compute_dtype, batch_invariant)
     quantization.narrow(survey)

@@ -78,13 +78,17 @@ def correlated(rng, tokens, k):
     return (rng.standard_normal((tokens, k)) @ mixing * rng.lognormal(size=k)).astype(np.float32)
 
 
-def test_gptq_gives_the_codes_of_the_papers_algorithm(rng):
+@pytest.mark.parametrize("shrinkage", [0, 0.2])
+def test_gptq_gives_the_codes_of_the_papers_algorithm(rng, shrinkage):
     w, x = rng.standard_normal((20, 96), np.float32), correlated(rng, 500, 96)
     hessian = (x.T @ x).astype(np.float64)
-    q, order = nf.gptq(w, hessian, "mxfp4", recipe="even"), np.argsort(-hessian.diagonal())
+    q = nf.gptq(w, hessian, "mxfp4", recipe="even", shrinkage=shrinkage)
+    order = np.argsort(-hessian.diagonal())
     np.testing.assert_array_equal(q.scales, reference.quantize(w, "mxfp4", recipe="even").scales)
     scales = reference.decode(q.scales, "e8m0").repeat(32, 1)[:, order]
-    damped = hessian[np.ix_(order, order)] + 0.01 * hessian.diagonal().mean() * np.eye(96)
+    damped = hessian[np.ix_(order, order)] + np.diag(
+        0.01 * hessian.diagonal().mean() + shrinkage * hessian.diagonal()[order]
+    )
     upper, rest = np.linalg.cholesky(np.linalg.inv(damped)).T, w[:, order].astype(np.float64)
     for j in range(96):
         column = reference.decode(reference.encode(rest[:, j] / scales[:, j], "e2m1"), "e2m1") * scales[:, j]
@@ -110,6 +114,14 @@ def test_gptq_lowers_the_outputs_error(rng, format, options):
     np.testing.assert_array_equal(ours[2], nearest[2])
 
 
+def test_shrinkage_helps_on_inputs_that_the_samples_did_not_show(rng):
+    w, x = rng.standard_normal((64, 128), np.float32), rng.standard_normal((100, 128), np.float32)
+    # For independent inputs of one size, the outputs' expected error is the weights' own.
+    shrunk, plain = (nf.gptq(w, x.T @ x, "nvfp4", **options) for options in ({}, {"shrinkage": 0}))
+    errors = [np.linalg.norm(reference.dequantize(q) - w) for q in (shrunk, plain)]
+    assert errors[0] < 0.8 * errors[1]
+
+
 X = np.ones((2, 32), np.float32)
 
 
@@ -131,6 +143,7 @@ X = np.ones((2, 32), np.float32)
         ("hessian holds NaN", lambda: nf.gptq(X, np.full((32, 32), np.nan), "nvfp4")),
         ("negative number", lambda: nf.gptq(X, -np.eye(32), "nvfp4")),
         ("positive semidefinite", lambda: nf.gptq(X, 10 - 9 * np.eye(32), "nvfp4")),
+        ("shrinkage is -1", lambda: nf.gptq(X, np.eye(32), "nvfp4", shrinkage=-1)),
         ("no option 'axis'", lambda: nf.gptq(X, np.eye(32), "nvfp4", axis=0)),
     ],
 )

@@ -26,9 +26,11 @@ def test_each_layer_sees_what_the_quantised_ones_before_it_give():
         torch.nn.Linear(32, 48), torch.nn.Dropout(), torch.nn.ReLU(), torch.nn.Linear(48, 8)
     )
     plain, x = copy.deepcopy(model), torch.randn(40, 32)
-    nft.quantize_model(model, "nvfp4", method="gptq", calibration=[x], **EXACT)
+    nft.quantize_model(model, "nvfp4", method="gptq", calibration=[x], shrinkage=0.05, **EXACT)
     for index, inputs in ((0, x), (3, model[0](x).relu().detach())):
-        expected = nf.gptq(plain[index].weight.detach().numpy(), (inputs.T @ inputs).numpy(), "nvfp4")
+        expected = nf.gptq(
+            plain[index].weight.detach().numpy(), (inputs.T @ inputs).numpy(), "nvfp4", shrinkage=0.05
+        )
         assert_same_quantized(model[index].weights.quantized, expected)
     assert model[1].training
 
