@@ -61,7 +61,8 @@ PARTS = [
     (Parts(decoder_for(DIGITS, Multiply("u8", "u8")), IntegerEpilogue(reduces=False)), (3, 16)),
 ]
 HOPPER_PARTS = [
-    (replace(parts_of("mxfp4", epilogue=GptOssEpilogue), gathers_rows=True), (3, 192)),
+    (replace(parts_of("mxfp4", epilogue=GptOssEpilogue), gathers_rows=True, has_aligned_rows=True), (3, 192)),
+    (replace(parts_of("nvfp4"), decoder=TransposedNibbles(parts_of("nvfp4").decoder.codes)), (5, 48)),
     (replace(parts_of("mxfp4", W4A8, SwigluEpilogue), has_aligned_rows=True), (3, 192)),
     (
         replace(parts_of("fp8", FP8_PAIR, promotion=BLOCKS), has_aligned_rows=True, is_token_major=True),

@@ -167,7 +167,9 @@ def check_formats(tile, weights, activations, **options):
     [
         pytest.param(*tile.values, name, marks=tile.marks, id=f"{tile.id}-{name}")
         for name, step in [("gpt-oss", 1), ("swiglu", 1), ("geglu", 5), ("relu2", 5)]
-        for tile in TENSOR_TILES[::step]
+        for tile in (TENSOR_TILES + on_hopper(set(sm90_tiles.GATHERING_TILES) - set(sm90_tiles.TILES)))[
+            ::step
+        ]
     ],
 )
 def test_activations_in_the_epilogue(monkeypatch, tile, activation):

@@ -58,7 +58,7 @@ def test_special_values_on_the_models():
 
 @pytest.mark.parametrize(
     "tile",
-    [pytest.param(tile, marks=pytest.mark.hopper) for tile in sm90_tiles.TILES]
+    [pytest.param(tile, marks=pytest.mark.hopper) for tile in sm90_tiles.TRANSPOSED_TILES]
     + [pytest.param(tile, marks=pytest.mark.gpu) for tile in sm80_tiles.TILES],
 )
 def test_every_tile(rng, tile):

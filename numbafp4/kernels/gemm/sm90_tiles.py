@@ -148,6 +148,7 @@ _RESIDENT_PAIRS = (
 )
 _MIDDLING = _SPLITTING(n_blocks=3, m=96, m_step=8, box_rows=16, k_tiles=3, stages=4)
 _WIDEST = Sm90Tile(n_blocks=3, m=192, m_step=8, box_rows=48, k_tiles=1, stages=7)
+_WIDEST_STAGING = dataclasses.replace(_WIDEST, stages_output=True)
 _TALLEST = Sm90Tile(n_blocks=2, m=256, m_step=16, box_rows=64, k_tiles=1, stages=6, streams=True)
 # Multiplies of bytes go through `x` twice as fast, so a pair of blocks shares its copies.
 _TALLEST_PAIR = dataclasses.replace(_TALLEST, cluster=2, streams=False)
@@ -157,18 +158,15 @@ _UNPROMOTED = (
     _SPLITTING(n_blocks=2, m=16, m_step=16, box_rows=16, k_tiles=3, stages=8, split_k=3),
     Sm90Tile(n_blocks=4, m=96, m_step=8, box_rows=16, k_tiles=2, stages=5),
     _SPLITTING(n_blocks=3, m=128, m_step=128, box_rows=64, k_tiles=2, stages=5, streams=True),
-    _WIDEST,
 )
 
-TILES = (*_UNPROMOTED, _TALLEST)
-INTEGER_TILES = (*_UNPROMOTED, _TALLEST_PAIR)
-W4A8_TILES = (
-    *_COMMON,
-    *_RESIDENT_PAIRS,
-    _TALLEST_PAIR,
-    _MIDDLING,
-    dataclasses.replace(_WIDEST, stages_output=True),
-)
+TILES = (*_UNPROMOTED, _WIDEST, _TALLEST)
+# Stores by TMA gain about 1% where the rows are gathered, and nothing elsewhere.
+GATHERING_TILES = (*_UNPROMOTED, _WIDEST_STAGING, _TALLEST)
+# Transposed weights take longer to decode, which a fifth warpgroup hides.
+TRANSPOSED_TILES = (*TILES, Sm90Tile(n_blocks=5, m=48, m_step=8, box_rows=16, k_tiles=2, stages=5))
+INTEGER_TILES = (*_UNPROMOTED, _WIDEST, _TALLEST_PAIR)
+W4A8_TILES = (*_COMMON, *_RESIDENT_PAIRS, _TALLEST_PAIR, _MIDDLING, _WIDEST_STAGING)
 # For sums that are promoted, and so take twice the registers.
 PROMOTING_TILES = (
     *_COMMON,
@@ -216,8 +214,12 @@ def tiles_for(parts: Any) -> tuple[Sm90Tile, ...]:
         return TOKEN_MAJOR_TILES
     if parts.promotion:
         return PROMOTING_TILES
+    if parts.decoder.uses_bases:
+        return W4A8_TILES
+    if parts.decoder.types.is_integer:
+        return INTEGER_TILES
     return (
-        W4A8_TILES if parts.decoder.uses_bases else INTEGER_TILES if parts.decoder.types.is_integer else TILES
+        TRANSPOSED_TILES if parts.decoder.is_transposed else GATHERING_TILES if parts.gathers_rows else TILES
     )
 
 
