@@ -31,6 +31,7 @@ class Plan:
         takes_seed: Whether `work` takes a `seed` too, which it may only pass on.
         worth_a_gpu: Whether host operands go to a GPU, if there is one and no device was named.
         stays: Whether the results stay where the work ran, rather than go where the first operand is.
+        ignores_values: Whether `work` checks none, so that a host operand's copy on the GPU can stand for it.
     """
 
     results: Sequence[tuple[tuple[int, ...], np.dtype]]
@@ -39,6 +40,7 @@ class Plan:
     takes_seed: bool = False
     worth_a_gpu: bool = False
     stays: bool = False
+    ignores_values: bool = False
 
 
 def gpu_backend(queue: Queue) -> Backend[View, DeviceArray]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numbafp4.calls import uploads
 from numbafp4.calls.arguments import IDENTIFIERS, Argument, argument_of, assembled, is_immutable, operands_of
 from numbafp4.calls.plan import Plan, backend_for, signed_seed
 from numbafp4.calls.repeats import Repeat, repeat_of
@@ -51,7 +52,9 @@ def run(
     arguments = {name: argument_of(array, name) for name, array in arrays.items()}
     plan = planner(*arguments.values(), *options) if entry is None else entry.plan
     operands = [operands_of(argument, name) for name, argument in arguments.items()]
-    call = _Call(plan, list(zip(arguments.values(), operands, strict=True)), out, stream, seed)
+    call = _Call(
+        plan, list(zip(arguments.values(), operands, strict=True)), out, stream, seed, entry is not None
+    )
     is_kept = entry is not None or (key is not None and is_immutable(options))
     if is_kept and entry is None:
         plan_cache.current.get().keep(key, _Entry(plan), 1)
@@ -98,6 +101,7 @@ class _Call(NamedTuple):
     out: Any
     stream: Any
     seed: int | None
+    is_repeated: bool
 
     @property
     def operands(self) -> list[Operand]:
@@ -110,8 +114,13 @@ class _Call(NamedTuple):
             assembled(argument, [o.view if queue else context.on_host(o.view) for o in operands])
             for argument, operands in self.arguments
         ]
+        views += [result.view for result in results]
         seed = {"seed": signed_seed(self.seed, queue)} if plan.takes_seed else {}
-        plan.work(backend_for(queue), *views, *[result.view for result in results], **seed)
+        host_bytes = sum(operand.view.nbytes for operand in context.operands if operand.device is None)
+        if queue and self.is_repeated and plan.ignores_values and host_bytes <= uploads.MOST_BYTES:
+            uploads.run_uploaded(plan, views, queue)
+        else:
+            plan.work(backend_for(queue), *views, **seed)
         return plan.wrap(*[result.deliver() for result in results])
 
     def run_anywhere(self) -> Any:

@@ -67,6 +67,7 @@ def _plan_modmatmul(a: Any, b: Any, modulus: int, method: Any, dtype: Any, devic
         [(result_shape, dtype)],
         lambda backend, a, b, out: backend.multiply_modular(a, b, stack, shape, modulus, method, out),
         worth_a_gpu=min(shape) >= _GPU_SIDE and math.prod(shape) >= GPU_MULTIPLIES,
+        ignores_values=True,
     )
 
 

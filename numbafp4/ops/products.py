@@ -78,7 +78,9 @@ def _plan_linear(
         backend.multiply(x, Weights(blocking, w, bias, transposed), None, compute, out)
 
     is_large = check_placement(home, [layer], [], math.prod(shape[:-1]), compute, device)
-    return Plan([((*shape[:-1], w.shape[transposed]), dtype)], work, worth_a_gpu=is_large)
+    return Plan(
+        [((*shape[:-1], w.shape[transposed]), dtype)], work, worth_a_gpu=is_large, ignores_values=True
+    )
 
 
 def grouped_gemm(

@@ -1,6 +1,7 @@
 """Large host arrays, which go to and from a GPU in pieces."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,3 +57,25 @@ def test_a_product_takes_its_rows_a_run_at_a_time(cuda, monkeypatch, rng):
     x = small_integers(rng, (sum(counts), 4), ">f4")
     assert_exact_product(nf.grouped_gemm(x, q, counts=counts, bias=bias, device=cuda), x, q, counts, bias)
     assert_exact_product(nf.linear(x.reshape(2, -1, 4), q[3], device=cuda).reshape(-1, 2), x, q[3:], [len(x)])
+
+
+@pytest.mark.parametrize("place", [None, "cpu", "cuda"])
+def test_repeated_products_read_each_calls_own_arrays(cuda, rng, place):
+    """From the third, nothing is chosen again."""
+    from numbafp4.kernels.gemm import dispatch
+
+    with mock.patch.object(dispatch, "multiply", wraps=dispatch.multiply) as chooser:
+        for step in (1, 2, -1, 1):
+            q, bias = random_weights(rng, (1, 3, 40)), small_integers(rng, (3,))
+            x = small_integers(rng, (2 * abs(step), 40), ">f4")[::step]
+            w = q[0] if place is None else nf.prepare(q[0], device=place)
+            assert_exact_product(nf.linear(x, w, bias, device=cuda), x, q, [2], bias)
+    assert chooser.call_count == 2
+
+
+@pytest.mark.parametrize("capacity", [4096, 1])
+def test_repeated_modular_products_are_right_with_or_without_room_to_record(cuda, monkeypatch, rng, capacity):
+    monkeypatch.setattr("numbafp4.runtime.recording.CAPACITY", capacity)
+    for _ in range(3):
+        a, b = rng.integers(-99, 99, (2, 2, 3, 3))
+        assert np.array_equal(nf.modmatmul(a, b, 13, device=cuda), a @ b % 13)
