@@ -15,6 +15,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from numbafp4.arithmetic import primitives
+from numbafp4.formats import ElementFormat
 
 
 def _has_feature(name: str) -> bool:
@@ -31,7 +32,7 @@ def _has_feature(name: str) -> bool:
 LANES = 16 if _has_feature("avx512f") else 8
 # How many of these vectors fit in registers, on AVX-512 and on AVX2 or NEON.
 REGISTERS = 32 if LANES == 16 else 16
-HAS_LOOK_UP = _has_feature("avx2")
+HAS_LOOK_UP, HAS_HALVES = _has_feature("avx2"), _has_feature("f16c")
 
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
 
@@ -303,6 +304,31 @@ def nibble_decoder(values: tuple[int, ...]) -> Any:
         return context.make_tuple(builder, signature.return_type, floats)
 
     return intrinsic(lambda _, array, index: (types.UniTuple(FLOATS, 4)(array, types.intp), generate))
+
+
+@functools.cache
+def byte_decoder(element: ElementFormat, vectors: int) -> Any:
+    """Make `decode(array, index)`, which gives vectors of E4M3's or E5M2's values. It needs HAS_HALVES.
+
+    Moved to the top of a float16, a code has its own value but for the bias, even if it is subnormal.
+    """
+    count = vectors * LANES
+    words, floats = _vector(ir.IntType(16), count), _vector(ir.FloatType(), count)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> Any:
+        source = _address(context, builder, signature.args[0], *arguments)
+        codes = builder.load(builder.bitcast(source, _vector(_I8, count).as_pointer()), align=1)
+        bits = builder.shl(builder.sext(codes, words), words(10 - element.mantissa_bits))
+        if element.exponent_bits == 4:
+            # The exponent's top bit is a copy of the sign. This clears it, but NaN's code carries into it.
+            bits = builder.xor(bits, builder.and_(builder.add(bits, words(0x80)), words(0x4000)))
+        values = builder.fpext(builder.bitcast(bits, _vector(ir.HalfType(), count)), floats)
+        values = builder.fmul(values, floats(2.0 ** (15 - element.bias)))
+        places = (_vector(_I32)(list(range(start, start + LANES))) for start in range(0, count, LANES))
+        parts = [builder.shuffle_vector(values, values, place) for place in places]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return intrinsic(lambda _, array, index: (types.UniTuple(FLOATS, vectors)(array, types.intp), generate))
 
 
 @intrinsic

@@ -11,9 +11,11 @@ from numbafp4.arithmetic.packing import code_in_row
 from numbafp4.arithmetic.primitives import Float, bits_of, ceil_div, float_of, multiply
 from numbafp4.blocking import Blocking
 from numbafp4.cpu.lanes import (
+    HAS_HALVES,
     HAS_LOOK_UP,
     LANES,
     broadcast,
+    byte_decoder,
     code_loader,
     lane_numbers,
     load,
@@ -22,7 +24,7 @@ from numbafp4.cpu.lanes import (
     store,
 )
 from numbafp4.device.specialise import device, unrolled
-from numbafp4.formats import BlockFormat
+from numbafp4.formats import E4M3, E5M2, BlockFormat
 
 # Blocks of these widths get loops of their own.
 _UNROLLED_WIDTHS = (16, 32)
@@ -41,6 +43,10 @@ class RowDecoder:
         return HAS_LOOK_UP and (1 << element.bits <= LANES or (element.bits == 4 and element.is_symmetric))
 
     @property
+    def widens_bytes(self) -> bool:
+        return HAS_HALVES and self.format.element in (E4M3, E5M2)
+
+    @property
     def run(self) -> int:
         """The weights that `decode_run` takes at once."""
         has_shuffles = HAS_LOOK_UP and LANES == 8 and self.format.element.bits == 4
@@ -57,11 +63,16 @@ class RowDecoder:
         if vectors == 4 and HAS_LOOK_UP and self.format.element.bits == 4:
             values = self.decode_nibbles(data, row_start + (column >> 1))
             return tuple(multiply(values[i], scales[i // share]) for i in unrolled(4))
+        if self.widens_bytes:
+            values = byte_decoder(self.format.element, vectors)(data, row_start + column)
+            return tuple(multiply(values[i], scales[0]) for i in unrolled(vectors))
         return tuple(self.decode(data, row_start, column + i * LANES, scales[0]) for i in unrolled(vectors))
 
     @device
     def decode(self, data: Any, row_start: int, column: int, scale: Float) -> Float:
         """Return a vector of weights under one scale."""
+        if self.widens_bytes:
+            return multiply(byte_decoder(self.format.element, 1)(data, row_start + column)[0], scale)
         bits, decode = self.format.element.bits, decoder(self.format.element)
         codes = code_loader(bits)(data, row_start + (column * bits >> 3))
         if not self.looks_up:

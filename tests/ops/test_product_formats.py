@@ -61,6 +61,17 @@ def test_every_code_under_every_scale(backend, format, unusual):
     np.testing.assert_array_equal(y, reference.dequantize(q).T)
 
 
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_every_byte_in_whole_vectors_on_the_cpu(format, rows):
+    """Each channel has one weight that is not zero, in a column of its own."""
+    q = every_weight(format, unusual=True)
+    data, channels = np.zeros((len(q), 32), np.uint8), np.arange(len(q))
+    data[channels, channels % 31] = q.data[:, 0]
+    y = nf.linear(np.ones((rows, 32), np.float32), nf.QuantizedArray(format, data, q.scales), device="cpu")
+    np.testing.assert_array_equal(y[-1], reference.dequantize(q)[:, 0])
+
+
 @pytest.mark.parametrize(("weights", "activations"), PAIRS, ids=str)
 def test_quantised_activations(backend, rng, weights, activations):
     for k in (K, K + 1):
