@@ -1,6 +1,7 @@
 """Skipping what this machine cannot run, with the reason."""
 
 import functools
+import gc
 import os
 import sys
 
@@ -18,6 +19,9 @@ settings.load_profile("seeded")
 
 # JAX would otherwise take most of the GPU's memory for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Compiled functions leave millions of objects, which every full collection would walk.
+gc.set_threshold(100_000, 20, 100)
 
 if compat.SIMULATED:
     # The simulator polls its threads, and holds the GIL for a whole interval at every barrier.

@@ -60,6 +60,8 @@ def _unfused(name: str) -> Callable[[Function], Function]:
 @_compiled(lambda x: np.int32(x))
 def i32(x: Int) -> Int:
     """Return the low 32 bits, signed."""
+    if type(x) in (np.int64, int):  # Going through an array would take a quarter of the models' time.
+        return np.int64(x & 0xFFFFFFFF) << 32 >> 32
     return np.asarray(x).astype(np.int32).astype(np.int64)[()]
 
 
