@@ -130,6 +130,12 @@ def cached_njit(function: Callable[..., Any], name: str, store: Store) -> Any:
     return dispatcher
 
 
+def address_of(dispatcher: Any) -> int:
+    """Return where the machine code of a function's one signature starts, in Numba's own convention."""
+    (result,) = dispatcher.overloads.values()
+    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+
+
 class _StoredCode(caching.NullCache):
     def __init__(self, name: str, store: Store) -> None:
         self.name, self.store = name, store

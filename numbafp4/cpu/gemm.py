@@ -10,8 +10,9 @@ import numpy as np
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.blocking import Blocking
+from numbafp4.compat import address_of
 from numbafp4.cpu.dequantize import dequantize
-from numbafp4.cpu.gemm_loop import DTYPE_NUMBERS, PANEL_CHANNELS, TILE_ROWS, loop_for
+from numbafp4.cpu.gemm_loop import DTYPE_NUMBERS, PANEL_CHANNELS, TILE_ROWS, product_loop, share_loop
 from numbafp4.cpu.panels import row_decoder
 from numbafp4.cpu.pieces import LOOP_DTYPES, read_only
 from numbafp4.cpu.quantize import quantize
@@ -45,7 +46,8 @@ class _Multiplier:
     """The loop and its constants for one kind of product. Finding them takes longer than a small one."""
 
     def __init__(self, blocking: Blocking, is_float: bool, compute: Compute) -> None:
-        self.loop, self.rows_per_scale = loop_for(row_decoder(blocking)), blocking.rows_per_scale
+        self.loop, self.rows_per_scale = product_loop(), blocking.rows_per_scale
+        self.address = address_of(share_loop(row_decoder(blocking)))
         self.sizes = blocking.columns, blocking.block_columns, self.rows_per_scale
         self.steps = int(is_float and blocking.hadamard), int(is_float and compute.dtype == BFLOAT16)
         rows = _ONE_TASK_MULTIPLIES // max(blocking.rows * blocking.columns, 1)
@@ -75,6 +77,7 @@ class _Multiplier:
         (data, scales, outer), (start, threads, share) = parts, sharing
         if (number := _X_NUMBERS.get(x.dtype)) is None or not x.flags.c_contiguous:
             x, number = read_only(x, FLOAT32), 0
+        numbers = number, DTYPE_NUMBERS[out.dtype]
         return (
             x.view(_BYTE),
             _contiguous(data),
@@ -82,7 +85,7 @@ class _Multiplier:
             _NO_BIAS if bias is None else read_only(bias, FLOAT32),
             out.view(_BYTE),
             1.0 if outer is None else outer.item(),
-            (start, threads, first, share, *self.sizes, number, DTYPE_NUMBERS[out.dtype], *self.steps),
+            (start, threads, self.address, first, share, *self.sizes, *numbers, *self.steps),
         )
 
 

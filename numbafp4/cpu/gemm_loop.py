@@ -225,26 +225,32 @@ def _multiply(
     _finish(totals, rests, bias, out, out_dtype, first)
 
 
+_BYTES, _BIAS = (types.Array(*kind, "C", readonly=True) for kind in ((types.uint8, 2), (types.float32, 1)))
+_OUT = types.uint8[:, ::1]
+
+
 @functools.cache
-def _share_loop(decoder: RowDecoder) -> Any:
-    return compiled(specialise(_multiply, _OneRow(decoder)), decoder)
+def share_loop(decoder: RowDecoder) -> Any:
+    """Return `_multiply` for one kind of weights, with the types that `_multiply_shares` gives it."""
+    weights, sizes = types.Tuple((_BYTES, _BYTES, _BIAS)), types.UniTuple(types.intp, 9)
+    signature = types.void(types.intp, _BYTES, weights, _OUT, types.float32, sizes)
+    return with_signature(_multiply, _OneRow(decoder), signature)
 
 
 @device
-def _multiply_shares(
-    decoder: RowDecoder, x: Any, data: Any, scales: Any, bias: Any, out: Any, outer: float, sizes: tuple
-) -> None:
-    """Fill a column for each row of `data`. `sizes` is a team's start and threads, and then `_multiply`'s."""
-    shares, arguments = ceil_div(len(data), sizes[3]), (x, (data, scales, bias), out, outer, sizes[2:])
-    if run_shares(sizes[0], sizes[1], shares, _share_loop(decoder), arguments) < shares:
+def _multiply_shares(x: Any, data: Any, scales: Any, bias: Any, out: Any, outer: float, sizes: tuple) -> None:
+    shares, arguments = ceil_div(len(data), sizes[4]), (x, (data, scales, bias), out, outer, sizes[3:])
+    if run_shares(sizes[0], sizes[1], shares, sizes[2], arguments) < shares:
         raise MemoryError("no memory for a product's working copies")
 
 
 @functools.cache
-def loop_for(decoder: RowDecoder) -> Any:
-    """Return `_multiply_shares` for one kind of weights. Its arrays must be contiguous."""
-    source, floats = (
-        types.Array(*kind, "C", readonly=True) for kind in ((types.uint8, 2), (types.float32, 1))
+def product_loop() -> Any:
+    """Return the loop that fills a column for each row of `data`. Its arrays must be contiguous.
+
+    Its `sizes` are a team's start and threads, a share loop's address, and then `_multiply`'s own.
+    """
+    sizes = types.UniTuple(types.intp, 12)
+    return with_signature(
+        _multiply_shares, None, types.void(_BYTES, _BYTES, _BYTES, _BIAS, _OUT, types.float32, sizes)
     )
-    arguments = source, source, source, floats, types.uint8[:, ::1], types.float32
-    return with_signature(_multiply_shares, decoder, types.void(*arguments, types.UniTuple(types.intp, 11)))

@@ -11,7 +11,7 @@ from numbafp4 import compat
 from numbafp4.arithmetic.activations import ACTIVATIONS, inputs_of
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT16, FLOAT32
 from numbafp4.blocking import Blocking
-from numbafp4.cpu.gemm_loop import loop_for
+from numbafp4.cpu.gemm_loop import product_loop, share_loop
 from numbafp4.cpu.panels import row_decoder
 from numbafp4.operands import Compute, Workload
 from numbafp4.ops.checks import float_dtype
@@ -54,7 +54,8 @@ def warm_up(
         own = [layer for layer, wanted in zip(layers, gpus, strict=True) if gpu in wanted]
         if gpu is None:
             for layer in own:
-                loop_for(row_decoder(layer.blocking))
+                share_loop(row_decoder(layer.blocking))
+                product_loop()
         elif not compat.SIMULATED:
             are_prepared = all(layer.is_prepared and layer.operands[0].device == gpu for layer in own)
             blockings = [layer.blocking for layer in own]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numbafp4 as nf
-from numbafp4.cpu.gemm_loop import loop_for
+from numbafp4.cpu.gemm_loop import share_loop
 from numbafp4.runtime import builders, devices, toolchain
 from numbafp4.runtime.models import ModelQueue
 from tests.kernels.assembly import small_kernel
@@ -60,9 +60,9 @@ def test_no_batch_size_needs_another_kernel(rng, monkeypatch, architecture, form
 
 def test_the_cpu_is_warmed_too(rng):
     q = exact_operand(rng, (4, 48), "mxfp4")
-    loop_for.cache_clear()
+    share_loop.cache_clear()
     nf.warm_up(q, device="cpu")
-    assert loop_for.cache_info().currsize == 1
+    assert share_loop.cache_info().currsize == 1
 
 
 def test_builders_give_the_cubins_that_this_process_would(monkeypatch, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import numbafp4_reference as reference
+from numbafp4.compat import address_of
 from numbafp4.cpu.team import run_shares
 from numbafp4.runtime import openmp
 from tests.support import exact_operand, run_python, small_integers
@@ -39,7 +40,7 @@ def test_products_are_exact(team, rng, format, block, rows, n):
     np.testing.assert_array_equal(y, reference.linear(x, reference.dequantize(q), bias))
 
 
-@numba.njit
+@numba.njit("void(intp, int64[::1])")
 def count_or_fail(share, counts):
     if share == 5:
         raise MemoryError
@@ -48,8 +49,9 @@ def count_or_fail(share, counts):
 
 def test_each_share_runs_once_and_a_failure_is_counted(team):
     counts = np.zeros(8, np.int64)
-    run = numba.njit(lambda start, counts: run_shares(start, 3, 7, count_or_fail, (counts,)))
-    assert (run(team.start, counts), counts.tolist()) == (6, [1, 1, 1, 1, 1, 0, 1, 0])
+    run = numba.njit(lambda start, loop, counts: run_shares(start, 3, 7, loop, (counts,)))
+    assert run(team.start, address_of(count_or_fail), counts) == 6
+    assert counts.tolist() == [1, 1, 1, 1, 1, 0, 1, 0]
 
 
 FORKING = """
