@@ -25,7 +25,17 @@ from numbafp4.arithmetic.floats import (
 from numbafp4.arithmetic.hadamard import Rotation
 from numbafp4.arithmetic.primitives import add, ceil_div, float_of, multiply
 from numbafp4.blocking import HADAMARD_SIZE
-from numbafp4.cpu.lanes import FLOATS, LANES, REGISTERS, broadcast, lane_sum, load, multiply_add, store
+from numbafp4.cpu.lanes import (
+    FLOATS,
+    LANES,
+    REGISTERS,
+    broadcast,
+    lane_sum,
+    load,
+    multiply_add,
+    prefetch,
+    store,
+)
 from numbafp4.cpu.loops import compiled, with_signature
 from numbafp4.cpu.panels import RowDecoder
 from numbafp4.cpu.team import run_shares
@@ -40,6 +50,7 @@ TILE_ROWS = (REGISTERS - _TILE_CHANNELS) // _TILE_CHANNELS - (LANES == 16)
 _PANEL_DEPTH, PANEL_CHANNELS = 1024, 64
 # Not a multiple of 4 KiB, which would put every row in the same cache sets.
 _PANEL_PITCH = _PANEL_DEPTH + 16
+_LINE_BYTES, _LEAD_BYTES = 64, 1024
 _ROTATION = Rotation(False)
 
 
@@ -168,12 +179,17 @@ class _OneRow:
         decoder = self.decoder
         width, acc = decoder.known_width or any_width, registers(_TILE_CHANNELS, FLOATS)
         run, blocks = decoder.run, decoder.run // (decoder.known_width or LANES)
+        # The processor's own prefetcher loses track of short rows that are read side by side.
+        ahead = (top + _TILE_CHANNELS) * data.shape[1] + _LEAD_BYTES
+        tile_bits = _TILE_CHANNELS * decoder.format.element.bits
         for j in unrolled(_TILE_CHANNELS):
             acc[j] = broadcast(np.float32(0))
         for step in range(start // (width * blocks), ceil_div(end, width * blocks)):
             begin = step * run if decoder.known_width else max(step * width, start)
             count = run if decoder.known_width else min(step * width + width, end) - begin
             for column in range(begin, begin + count, run):
+                for line in unrolled(0, run * tile_bits // 8, _LINE_BYTES):
+                    prefetch(data, ahead + (column * tile_bits >> 3) + line)
                 for j in unrolled(_TILE_CHANNELS):
                     factors = tuple(
                         decoder.scale_at(scales, lines[j], step * blocks + i, gains[j][0], table)

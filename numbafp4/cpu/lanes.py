@@ -210,6 +210,19 @@ def store(_: Any, array: Any, index: Any, count: Any, lanes: Any) -> Any:
     return types.void(array, types.intp, types.intp, lanes), generate
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start bringing a byte's line into the cache. The flat `index` may lie past the end."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        to_read, into_every_level, as_data = _I32(0), _I32(3), _I32(1)
+        source = _address(context, builder, array, *values)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), source, to_read, into_every_level, as_data)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
+
+
 def _shuffled_bytes(builder: Any, value: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(value, value, _vector(_I32, len(order))(order))
 
