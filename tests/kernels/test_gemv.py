@@ -68,7 +68,8 @@ def test_weights_with_special_values_take_the_other_loop(machine):
     [
         (SMALL, 1, "gpt-oss", ("mxfp4",), np.float32),
         (SMALL, 2, "swiglu", ("fp8", (2, 128)), np.float64),
-        (TILES[-1], 3, "swiglu", ("nvfp4",), BFLOAT16),
+        (TILES[2], 3, "swiglu", ("nvfp4",), BFLOAT16),
+        (TILES[3], 2, "gpt-oss", ("mxfp8",), BFLOAT16),
     ],
 )
 def test_an_expert_layer_with_no_sort(machine, rng, tile, top_k, activation, weights, dtype):

@@ -1,6 +1,6 @@
 """The product for a few rows, as when a model generates text, on `cp.async` and `mma.sync`.
 
-It is over in microseconds, so what counts is how soon all its loads are in flight. A block has only 16 or 32
+It is over in microseconds, so what counts is how soon all its loads are in flight. A block has only 16 to 64
 channels, its warps share out K, and they meet once, to add their sums:
 
     warp 0   | k_tile 0 |          |          | k_tile 3 |          |  --\\

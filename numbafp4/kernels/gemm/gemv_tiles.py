@@ -18,17 +18,22 @@ class GemvTile:
     stages: int
 
 
-_NARROW, _USUAL, _LIGHT = TILES = GemvTile(1, 8, 4), GemvTile(2, 8, 3), GemvTile(2, 4, 3)
+TILES = GemvTile(1, 8, 4), GemvTile(2, 8, 3), GemvTile(2, 4, 3), GemvTile(4, 4, 2)
+_NARROW, _USUAL, _LIGHT, _WIDE = TILES
 MIXING_TILE = GemvTile(1, 16, 2)
 
 
 def candidates(parts: Any) -> list[GemvTile]:
-    return [tile for tile in TILES if tile.fragments >= parts.epilogue.halves]
+    """The widest has no registers to spare for a second half of N, or for promotion."""
+    tiles = TILES if parts.epilogue.halves == 1 and not parts.promotion else TILES[:-1]
+    return [tile for tile in tiles if tile.fragments >= parts.epilogue.halves]
 
 
 def choose_tile(parts: Any, fragments: int, k_tiles: int, gpu: GPU) -> GemvTile:
     """Give every multiprocessor a block if there are enough, and avoid a thin second wave."""
-    each = fragments / gpu.multiprocessors
-    if each <= 1 and _NARROW in candidates(parts):
+    each, tiles, is_short = fragments / gpu.multiprocessors, candidates(parts), k_tiles <= _SHORT_K_TILES
+    if each <= 1 and _NARROW in tiles:
         return _NARROW
-    return _LIGHT if each > 4 and (each <= 8 or k_tiles <= _SHORT_K_TILES) else _USUAL
+    if each > 8 and is_short and _WIDE in tiles:  # A narrower block would do little but find its expert.
+        return _WIDE
+    return _LIGHT if each > 4 and (each <= 8 or is_short) else _USUAL
