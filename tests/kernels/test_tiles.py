@@ -40,6 +40,7 @@ def on_mma_sync(tiles):
 
 SIMT_TILES = [pytest.param(tile, marks=pytest.mark.gpu, id=f"simt-{tile.rows}") for tile in simt.TILES]
 TENSOR_TILES = on_hopper(sm90_tiles.TILES) + on_mma_sync(sm80_tiles.TILES + sm80_tiles.PROMOTING_TILES)
+ONLY_GATHERING_TILES = on_hopper(tile for tile in sm90_tiles.GATHERING_TILES if tile not in sm90_tiles.TILES)
 PROMOTING_TILES = on_hopper(sm90_tiles.PROMOTING_TILES) + on_mma_sync(sm80_tiles.PROMOTING_TILES) + SIMT_TILES
 TILES = TENSOR_TILES + SIMT_TILES
 
@@ -167,9 +168,7 @@ def check_formats(tile, weights, activations, **options):
     [
         pytest.param(*tile.values, name, marks=tile.marks, id=f"{tile.id}-{name}")
         for name, step in [("gpt-oss", 1), ("swiglu", 1), ("geglu", 5), ("relu2", 5)]
-        for tile in (TENSOR_TILES + on_hopper(set(sm90_tiles.GATHERING_TILES) - set(sm90_tiles.TILES)))[
-            ::step
-        ]
+        for tile in (TENSOR_TILES + ONLY_GATHERING_TILES)[::step]
     ],
 )
 def test_activations_in_the_epilogue(monkeypatch, tile, activation):

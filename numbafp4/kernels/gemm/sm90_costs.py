@@ -48,12 +48,15 @@ Choice = tuple[Sm90Tile, int]
 def choose_tile(parts: Any, sizes: Sizes, batch_invariant: bool) -> Choice:
     """Return the fastest tile, and its splits."""
     if batch_invariant:
-        choices = _with_ranges(parts, _invariant_ranges(parts, sizes._replace(rows=0)))
+        choices = _with_ranges(parts, sizes, _invariant_ranges(parts, sizes._replace(rows=0)))
     else:
-        choices = [
-            (tile, splits) for tile in candidates(parts, False) for splits in _splits_to_try(tile, sizes)
-        ]
+        tiles = _tiles(parts, sizes, False)
+        choices = [(tile, splits) for tile in tiles for splits in _splits_to_try(tile, sizes)]
     return min(choices, key=lambda choice: cycles(choice[0], choice[1], parts, sizes))
+
+
+def _tiles(parts: Any, sizes: Sizes, batch_invariant: bool) -> list[Sm90Tile]:
+    return [tile for tile in candidates(parts, batch_invariant) if sizes.k_tiles <= tile.most_k_tiles]
 
 
 def _splits_to_try(tile: Sm90Tile, sizes: Sizes) -> list[int]:
@@ -64,11 +67,11 @@ def _splits_to_try(tile: Sm90Tile, sizes: Sizes) -> list[int]:
     return whole + [splits for splits in range(2, min(most, tile.most_splits) + 1) if tile.can_split(splits)]
 
 
-def _with_ranges(parts: Any, ranges: int) -> list[Choice]:
+def _with_ranges(parts: Any, sizes: Sizes, ranges: int) -> list[Choice]:
     """Return the choices that cut K into this many ranges, all of which give the same bits."""
     return [
         (tile, ranges // tile.split_k)
-        for tile in candidates(parts, True)
+        for tile in _tiles(parts, sizes, True)
         if ranges % tile.split_k == 0 and (tile.is_serial or tile.can_split(ranges // tile.split_k))
     ]
 
@@ -80,7 +83,10 @@ def _invariant_ranges(parts: Any, sizes: Sizes) -> int:
         return 1
 
     def cost(ranges: int) -> float:
-        choices, cases = _with_ranges(parts, ranges), (sizes._replace(rows=rows) for rows in _USUAL_ROWS)
+        choices, cases = (
+            _with_ranges(parts, sizes, ranges),
+            (sizes._replace(rows=rows) for rows in _USUAL_ROWS),
+        )
         return math.prod(min(cycles(*choice, parts, case) for choice in choices) for case in cases)
 
     return min((ranges for ranges in (1, 2, 4, 6, 8, 12) if ranges <= sizes.k_tiles), key=cost)

@@ -34,6 +34,7 @@ class Sm90Tile:
     decodes_ahead: bool = False  # under its own multiplies, if it has two k_tiles of a stage
     streams: bool = False  # it decodes every k_tile that way, and so keeps stages a little longer
     stages_output: bool = False  # for TMA to store; such a tile cannot split K
+    most_k_tiles: int = 1 << 30  # of a product for which the cost model may choose it
     # `fitted` sets a k_tile's bytes of these. The stages were chosen for MXFP4's weights.
     n_block_bytes: int = 2176
     channel_scale_bytes: int = 0
@@ -160,7 +161,10 @@ _UNPROMOTED = (
     _SPLITTING(n_blocks=3, m=128, m_step=128, box_rows=64, k_tiles=2, stages=5, streams=True),
 )
 
-TILES = (*_UNPROMOTED, _WIDEST, _TALLEST)
+# Where K is short, a tile's fixed costs count most, and few long stages cut them.
+_SHORT = Sm90Tile(n_blocks=4, m=16, m_step=16, box_rows=16, k_tiles=4, stages=3, most_k_tiles=16)
+
+TILES = (*_UNPROMOTED, _WIDEST, _TALLEST, _SHORT)
 # Stores by TMA gain about 1% where the rows are gathered, and nothing elsewhere.
 GATHERING_TILES = (*_UNPROMOTED, _WIDEST_STAGING, _TALLEST)
 # Transposed weights take longer to decode, which a fifth warpgroup hides.
