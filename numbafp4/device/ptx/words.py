@@ -76,6 +76,11 @@ def select_bits(mask: Int, where_set: Int, elsewhere: Int) -> Int:
     return i32(where_set & mask | elsewhere & ~mask)
 
 
+@instruction("shf.l.wrap.b32 $0, $1, $1, $2;", takes=(B32, B32), gives=B32, pure=True)
+def rotate_left(word: Int, count: Int) -> Int:
+    return i32(word << (count & 31) | (word & 0xFFFFFFFF) >> (-count & 31))
+
+
 @instruction("dp4a.s32.s32 $0, $2, $3, $1;", takes=(B32, B32, B32), gives=B32, pure=True)
 def add_bytes(total: Int, word: Int, factors: Int) -> Int:
     """Add each byte of the word times that of `factors`. Both are signed."""

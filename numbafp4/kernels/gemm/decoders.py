@@ -219,8 +219,17 @@ def placed_codes(word: Int) -> tuple:
     With its magnitudes moved up by two, a byte has its signs that far from them. Shifts go left where
     they can, since those run as multiplies, beside the rest.
     """
-    first = select_bits(0x8800 * _BOTH, word, word << 2)
-    second = select_bits(0x8800 * _BOTH, word << 8, i32(word) >> 6)
+    return separated(with_signs(word, word << 2), with_signs(word << 8, i32(word) >> 6))
+
+
+@inline
+def with_signs(signs: Int, magnitudes: Int) -> Int:
+    return select_bits(0x8800 * _BOTH, signs, magnitudes)
+
+
+@inline
+def separated(first: Int, second: Int) -> tuple:
+    """Each half of these has a code in place, and another four bits lower. Return the lower ones first."""
     shifted = i32(first << 4), i32(second << 4), first, second
     return tuple(i32(shifted[i] & 0x81C0 * _BOTH) for i in unrolled(4))
 

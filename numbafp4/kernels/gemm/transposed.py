@@ -12,15 +12,14 @@ from numbafp4.arithmetic.floats import FLOAT32
 from numbafp4.arithmetic.primitives import Int, ceil_div, i32
 from numbafp4.blocking import Blocking
 from numbafp4.device.ptx.memory import load_words
-from numbafp4.device.ptx.words import permute_bytes, select_bits
-from numbafp4.device.specialise import device, inline, unrolled
-from numbafp4.kernels.gemm.decoders import BytesToBf16, NibblesToBf16, ToBf16, placed_codes
+from numbafp4.device.ptx.words import permute_bytes, rotate_left, select_bits
+from numbafp4.device.specialise import device, unrolled
+from numbafp4.kernels.gemm.decoders import BytesToBf16, NibblesToBf16, ToBf16, separated, with_signs
 from numbafp4.kernels.gemm.layout import (
     ATOM_N,
     CHANNEL_STEP,
     CHUNK_STEP,
     FP32_SCALE_SPAN,
-    MAGNITUDES,
     WHOLE,
     Layout,
     layout_of,
@@ -65,17 +64,17 @@ class Transposing(ToBf16):
 class TransposedNibbles(Transposing, NibblesToBf16):
     @device
     def placed_step(self, fragment: Int, lane: Int, warp: Int) -> tuple:
-        own = fragment + i32(64 * (lane & 3) + 4 * (lane & 12) + 8 * (lane >> 4) + 2 * (warp & 2))
-        near, far = (load_words("shared", 1)(own)[0], load_words("shared", 1)(own + 256)[0])
-        placed = placed_codes(_regrouped(near, far, i32(4 * (warp & 1))))
+        own = 64 * (lane & 3) + 4 * (lane & 12) + 8 * (lane >> 4) + 2 * (warp & 2)
+        # The warp's step has every other nibble of two words. One word keeps its own in place, and the other
+        # fills the gaps, so that the low nibbles are always the nearer channels'.
+        is_odd = warp & 1
+        kept = load_words("shared", 1)(fragment + i32(own | 256 * is_odd))[0]
+        moved = load_words("shared", 1)(fragment + i32(own | 256 * (is_odd ^ 1)))[0]
+        word = select_bits(i32(0x0F0F0F0F ^ -is_odd), kept, rotate_left(moved, 4 - 8 * is_odd))
+        # A half of the word has both channels at one K. Each channel gets a half to itself, with its sign.
+        even, odd = permute_bytes(word, 0, 0x0110), permute_bytes(word, 0, 0x2332)
+        placed = separated(with_signs(even, even << 2), with_signs(odd, odd << 2))
         return tuple(self.as_element(placed[i]) for i in unrolled(4))
-
-
-@inline
-def _regrouped(near: Int, far: Int, shift: Int) -> Int:
-    """Join one step's nibbles of two words into a word of the usual layout, with channels and K exchanged."""
-    word = select_bits(0x0F0F0F0F, near >> shift, far << 4 - shift)
-    return select_bits(MAGNITUDES, permute_bytes(word, 0, 0x3120), permute_bytes(word, 0, 0x0213))
 
 
 @dataclass(frozen=True)
