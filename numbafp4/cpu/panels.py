@@ -63,7 +63,7 @@ class RowDecoder:
         if vectors == 4 and HAS_LOOK_UP and self.format.element.bits == 4:
             values = self.decode_nibbles(data, row_start + (column >> 1))
             return tuple(multiply(values[i], scales[i // share]) for i in unrolled(4))
-        if self.widens_bytes:
+        if self.widens_bytes:  # A whole run fills the 16-bit lanes, where one vector would leave half idle.
             values = byte_decoder(self.format.element, vectors)(data, row_start + column)
             return tuple(multiply(values[i], scales[0]) for i in unrolled(vectors))
         return tuple(self.decode(data, row_start, column + i * LANES, scales[0]) for i in unrolled(vectors))
