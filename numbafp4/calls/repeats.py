@@ -31,6 +31,19 @@ class Found(NamedTuple):
     bind: Any = None
 
 
+class Recorded(NamedTuple):
+    launch: Callable[[int, list[Any]], None]  # on a stream, given the symbols' values and then the scratch
+    size: int
+    scratch_bytes: int
+
+
+def record(plan: Plan, queue: Queue, *views: Any, **seed: Symbol) -> Recorded:
+    """Raise TypeError if the work depends on more than its symbols can tell."""
+    recording = RecordingQueue(queue.gpu, queue, scratch_index=-1)
+    plan.work(gpu_backend(recording), *views, **seed)
+    return Recorded(queue.program(recording.steps), len(recording.steps), recording.scratch_bytes)
+
+
 def repeat_of(plan: Plan, arguments: Arguments, out: Operand | None, context: CallContext) -> Found | None:
     """Return the short way to repeat a call that has passed every check, if it has one."""
     queue, devices = context.work_queue, {operand.device for operand in context.operands}
@@ -92,11 +105,10 @@ class _Replay:
             address = SymbolicAddress(count, out.view.pointer if out else 0)  # type: ignore[union-attr]
             views.append(DeviceArray(address, shape, dtype, self._gpu.ordinal, None))  # type: ignore[arg-type]
             count += 1
-        recording = RecordingQueue(queue.gpu, queue, scratch_index=-1)
-        plan.work(gpu_backend(recording), *views, **({"seed": Symbol(count)} if plan.takes_seed else {}))
+        seed = {"seed": Symbol(count)} if plan.takes_seed else {}
+        self._launch, self.size, self._scratch_bytes = record(plan, queue, *views, **seed)
 
-        self._launch, self.size = queue.program(recording.steps), len(recording.steps)
-        self._out_bytes, self._scratch_bytes = out.view.nbytes if out else 0, recording.scratch_bytes
+        self._out_bytes = out.view.nbytes if out else 0
         self._wanted = [] if out else plan.results
         self._makers: list[Any] = [library.allocator(*each, self._gpu.ordinal) for each in self._wanted]
         self._make_scratch = self._scratch_bytes and library.allocator(

@@ -116,8 +116,8 @@ class _Call(NamedTuple):
         ]
         views += [result.view for result in results]
         seed = {"seed": signed_seed(self.seed, queue)} if plan.takes_seed else {}
-        host_bytes = sum(operand.view.nbytes for operand in context.operands if operand.device is None)
-        if queue and self.is_repeated and plan.ignores_values and host_bytes <= uploads.MOST_BYTES:
+        host_sizes = (operand.view.nbytes for operand in context.operands if operand.device is None)
+        if queue and self.is_repeated and plan.ignores_values and sum(host_sizes) <= uploads.MOST_BYTES:
             uploads.run_uploaded(plan, views, queue)
         else:
             plan.work(backend_for(queue), *views, **seed)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from numbafp4.calls.plan import Plan, gpu_backend
+from numbafp4.calls.repeats import record
 from numbafp4.operands import Packed
 from numbafp4.runtime import plan_cache
 from numbafp4.runtime.queue import Queue
-from numbafp4.runtime.recording import RecordingQueue, SymbolicAddress
+from numbafp4.runtime.recording import SymbolicAddress
 from numbafp4.runtime.views import DeviceArray
 
 # With more on the host, the backend gains more by copying in pieces.
@@ -33,18 +34,16 @@ def run_uploaded(plan: Plan, views: list[Any], queue: Queue) -> None:
     symbols = [_mapped(symbolic, view) for view in views]
     cache, key = plan_cache.current.get(), (plan.work, queue.gpu, usable_architecture(queue.gpu))
     if (found := cache.get(key)) is None:
-        recording = RecordingQueue(queue.gpu, queue, scratch_index=-1)
         try:
-            plan.work(gpu_backend(recording), *symbols)
-            found = queue.program(recording.steps), recording.scratch_bytes
+            found = record(plan, queue, *symbols)
         except TypeError:  # The work cannot be recorded, or will raise this again.
             found = ()
-        cache.keep(key, found, len(recording.steps) if found else 1)
+        cache.keep(key, found, found.size if found else 1)
     if not found:
         plan.work(gpu_backend(queue), *views)
         return
-    launch, scratch = found[0], queue.temporary((found[1],), np.uint8)
-    launch(queue.stream, [array.pointer for array in (*arrays, scratch)])
+    scratch = queue.temporary((found.scratch_bytes,), np.uint8)
+    found.launch(queue.stream, [array.pointer for array in (*arrays, scratch)])
 
 
 def _mapped(function: Callable[[Any], DeviceArray], view: Any) -> Any:
