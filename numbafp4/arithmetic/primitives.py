@@ -28,6 +28,8 @@ Float = Any
 Bool = Any
 
 _INLINED = {"forceinline": True, "error_model": "numpy"}
+# These scalars get short cuts, since going through arrays would take a third of the models' time.
+_INTEGERS = {np.int64, int}
 
 
 def _compiled(body: Callable[..., Any], target: str = "generic") -> Callable[[Function], Function]:
@@ -60,8 +62,10 @@ def _unfused(name: str) -> Callable[[Function], Function]:
 @_compiled(lambda x: np.int32(x))
 def i32(x: Int) -> Int:
     """Return the low 32 bits, signed."""
-    if type(x) in (np.int64, int):  # Going through an array would take a quarter of the models' time.
-        return np.int64(x & 0xFFFFFFFF) << 32 >> 32
+    if type(x) is np.int64 and -0x80000000 <= int(x) < 0x80000000:
+        return x
+    if type(x) in _INTEGERS:
+        return np.int64((int(x) + 0x80000000 & 0xFFFFFFFF) - 0x80000000)
     return np.asarray(x).astype(np.int32).astype(np.int64)[()]
 
 
@@ -102,6 +106,8 @@ def truncate(x: Float) -> Int:
 
 @_compiled(lambda condition, a, b: a if condition else b)
 def select(condition: Bool, a: Any, b: Any) -> Any:
+    if type(a) in _INTEGERS and type(b) in _INTEGERS and not isinstance(condition, np.ndarray):
+        return np.int64(a if condition else b)
     return np.where(condition, a, b)[()]
 
 
