@@ -10,15 +10,20 @@ PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 comma := ,
 extras = $(if $(CUDA),$(CUDA)$(comma))$(1)
 
-.PHONY: demo test test-exhaustive test-libraries lint
+.PHONY: demo test test-slow test-exhaustive test-libraries lint
 
 demo: $(VENV)/.base
 	$(BIN)/numbafp4 demo
 
 # Numba chooses its simulator at import, so those tests need a second process. Either fails if it runs nothing.
 test: $(VENV)/.test
-	$(PYTEST)
-	NUMBA_ENABLE_CUDASIM=1 $(PYTEST)
+	$(PYTEST) -m "not slow"
+	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -m "not slow"
+
+# Compiles more variants of each kernel and CPU loop.
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow
+	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -m slow
 
 # Assembles every tile and every format for every architecture, and loads quantised models of many kinds.
 test-exhaustive: $(VENV)/.test .venv-libraries/.libraries

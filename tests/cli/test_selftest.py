@@ -11,6 +11,7 @@ def selftest(*options):
     return result.exit_code, " ".join(result.output.split())
 
 
+@pytest.mark.slow
 def test_every_path_passes(fast_device, monkeypatch):
     if fast_device == "cpu":  # the reference takes most of the time
         for name, size in {"ROWS": 48, "CHANNELS": 128, "DEPTH": 256}.items():

@@ -21,6 +21,7 @@ assert_same_quantized(nf.quantize(x, "mxfp6_e2m3"), reference.quantize(x, "mxfp6
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the features named are x86's")
 @pytest.mark.parametrize("features", ["+sse2", "+avx,+avx2,+fma"])
 def test_fewer_features(features):

@@ -15,6 +15,11 @@ from numbafp4.runtime.kernel import Kernel
 exhaustive = pytest.mark.exhaustive
 
 
+def tier(is_usual, turn):
+    """`make test` takes a kernel's first usual case, and `make test-slow` the other usual ones."""
+    return exhaustive if not is_usual else pytest.mark.slow if turn else ()
+
+
 def assembled(kernel, architecture):
     """The PTX, the cubin and ptxas's report."""
     ptx = toolchain.compile_kernel(kernel, architecture)
@@ -69,7 +74,7 @@ def encode_kernel(dtype, element, rounding, architecture):
 def in_turn(cases):
     """Each case on every architecture. Only one of those runs by default, and the choice goes round."""
     return [
-        pytest.param(*case, architecture, marks=() if (i - turn) % len(ARCHITECTURES) == 0 else exhaustive)
+        pytest.param(*case, architecture, marks=tier((i - turn) % len(ARCHITECTURES) == 0, turn))
         for turn, case in enumerate(cases)
         for i, architecture in enumerate(ARCHITECTURES)
     ]
@@ -77,4 +82,4 @@ def in_turn(cases):
 
 def usually(*chosen):
     """Every architecture, of which only these run by default."""
-    return [pytest.param(name, marks=() if name in chosen else exhaustive) for name in ARCHITECTURES]
+    return [pytest.param(name, marks=tier(name in chosen, name != chosen[0])) for name in ARCHITECTURES]

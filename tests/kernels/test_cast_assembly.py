@@ -26,7 +26,7 @@ from numbafp4.rounding import Rounding
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import Kernel
 from numbafp4_patch import list_instructions
-from tests.kernels.assembly import assembled, encode_kernel, exhaustive, in_turn, usually
+from tests.kernels.assembly import assembled, encode_kernel, in_turn, tier, usually
 from tests.support import ELEMENTS, RECIPES, ROUNDINGS
 
 pytestmark = pytest.mark.toolchain
@@ -131,8 +131,8 @@ def test_the_other_vectorized_kernels(architecture):
 @pytest.mark.parametrize(
     ("name", "rounding", "architecture"),
     [
-        pytest.param(name, rounding, architecture, marks=() if architecture == "sm_100a" else exhaustive)
-        for name in ELEMENTS
+        pytest.param(name, rounding, architecture, marks=tier(architecture == "sm_100a", turn))
+        for turn, name in enumerate(ELEMENTS)
         for rounding in (ROUNDINGS[:1] if name == "e8m0" else ROUNDINGS)
         for architecture in ARCHITECTURES
     ],

@@ -22,7 +22,7 @@ from numbafp4.kernels.modular.engines import DIGITS
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.kernel import Kernel
 from numbafp4_patch import list_instructions
-from tests.kernels.assembly import assembled, exhaustive, in_turn, overwritten_operands
+from tests.kernels.assembly import assembled, in_turn, overwritten_operands, tier
 from tests.support import disassembled
 
 pytestmark = pytest.mark.toolchain
@@ -80,15 +80,15 @@ def sm80_cases(parts, architectures, turn):
         usual = tiles[turn % len(tiles)] if architecture == architectures[turn % len(architectures)] else None
         for tile in tiles:
             kernel = Kernel(sm80.sm80_gemm, sm80.Sm80Gemm(tile, parts, Overlap.on(architecture)))
-            cases.append((kernel, architecture, () if tile is usual else exhaustive))
+            cases.append((kernel, architecture, tier(tile is usual, turn)))
     return cases
 
 
 @pytest.mark.parametrize(
     ("tile", "parts"),
     [
-        pytest.param(tile, parts, marks=() if (tile.n_blocks, tile.m) == usual else exhaustive)
-        for parts, usual in PARTS + HOPPER_PARTS
+        pytest.param(tile, parts, marks=tier((tile.n_blocks, tile.m) == usual, turn))
+        for turn, (parts, usual) in enumerate(PARTS + HOPPER_PARTS)
         for tile in dict.fromkeys(sm90_tiles.candidates(parts, False) + sm90_tiles.candidates(parts, True))
     ],
 )

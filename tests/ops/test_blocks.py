@@ -267,6 +267,7 @@ def test_no_block_crosses_a_row(device):
     assert q.scales.tolist() == [[125, 125], [135, 135]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [1 << 16, (1 << 16) + 2])
 def test_more_than_two_to_the_31_values(fast_device, columns):
     x = np.zeros(((1 << 15) + 1, columns), np.float16)

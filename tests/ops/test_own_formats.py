@@ -30,15 +30,21 @@ from tests.support import (
     small_integers,
 )
 
+# Each compiles its own CPU loops.
+FORMATS = [
+    *OWN_FORMATS[:2],
+    *[pytest.param(*own.values, id=own.id, marks=pytest.mark.slow) for own in OWN_FORMATS[2:]],
+]
 
-@pytest.mark.parametrize("format", OWN_FORMATS)
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_casts(device, rng, format):
     for shape in [(2, 19)] if SIMULATED else [(2, 9, 160), (3, 75)]:
         check(awkward_values(rng, shape), format, device, **seeded("stochastic"))
     check(extremes(rng)[:, :, ::4], format, device, **seeded("stochastic"))
 
 
-@pytest.mark.parametrize("format", OWN_FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_the_vectorized_kernels_in_every_recipe(rng, format):
     x = np.concatenate([awkward_values(rng, (2, 1, 64)), extremes(rng)[1::3]])
     for recipe in format.recipes:
@@ -49,7 +55,7 @@ def test_the_vectorized_kernels_in_every_recipe(rng, format):
         assert_same(nf.dequantize(q, device="cuda"), reference.dequantize(expected))
 
 
-@pytest.mark.parametrize("format", OWN_FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_products(device, rng, format):
     counts, n, k = ([2, 1], 3, 40) if SIMULATED else ([21, 0, 1], 70, 288)
     q, x = exact_operand(rng, (len(counts), n, k), format), exact_operand(rng, (sum(counts), k), format)

@@ -31,6 +31,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_no_cpu_loop(folder):
     assert [run_python(PRODUCT).stdout.split() for _ in range(2)] == [["64.0", "True"], ["64.0", "False"]]
 
@@ -40,6 +41,7 @@ def test_a_second_process_compiles_no_kernel(folder):
     assert [run_python(BUILD).stdout.split() for _ in range(2)] == [["2", "2"], ["2", "0"]]
 
 
+@pytest.mark.slow
 def test_two_processes_fill_it_at_once(folder):
     with ThreadPoolExecutor(2) as pool:
         assert [result.stdout.split()[0] for result in pool.map(run_python, [PRODUCT] * 2)] == ["64.0"] * 2
