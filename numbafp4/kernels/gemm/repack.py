@@ -65,6 +65,8 @@ class Repack:
     @device
     def register(self, params: Params, row: Int, column: Int) -> Int:
         """Return the codes of one register. Those past the edges are zero, whatever the padding holds."""
+        if row < 0 or column >= params.source.k:
+            return i32(0)
         codes, element = self.codes, self.codes.element
         source, joined, is_void, flip = params.source, i32(0), False, 0
         # A folded scale has no sign and is never zero, so the codes take those on.
@@ -72,7 +74,7 @@ class Repack:
             scale = scale_at(source, row, column, self.ordinary_scale)
             is_void = (scale & 0x7F) in (0, 0x7F) if codes.scale == E4M3 else scale == 0xFF
             flip = 1 << element.bits - 1 if codes.scale == E4M3 and scale >> 7 else 0
-        for i in range(0 if row < 0 or is_void else min(codes.bits // 2, source.k - column)):
+        for i in range(0 if is_void else min(codes.bits // 2, source.k - column)):
             code = code_in_row(source.data, row * source.row_bytes, column + i, element.bits) ^ flip
             if element.has_nan and magnitude_bits(decoder(element)(code)) >= INFINITY:
                 params.header[0] = 1
@@ -86,7 +88,7 @@ class Repack:
             rows = _rows_of_lane(params.n, expert, first + index // 16 * 2)
             column = start + index % 2 * 32 + index // 2 % 2 * 8 + index // 4 % 4 * 2
             pairs = tuple(self.register(params, rows[i // 2], column + i % 2 * 16) for i in unrolled(4))
-            return pack_word(*pairs)
+            return pack_word(*pairs) if rows[0] >= 0 else i32(0)
         rows = _rows_of_lane(params.n, expert, first + index % 32 // 4 * 2)
         return self.register(params, rows[index // 128], start + index // 32 % 4 * 16 + index % 4 * 4)
 
