@@ -33,7 +33,8 @@ def activation(name: str, sigmoid: Callable[[Float], Float]) -> Callable[[Float,
     @inline
     def gpt_oss(gate: Float, up: Float) -> Float:
         gate = select(gate > _LIMIT, _LIMIT, gate)
-        up = select(up > _LIMIT, _LIMIT, select(up < _MINUS_LIMIT, _MINUS_LIMIT, up))
+        up = select(up > _LIMIT, _LIMIT, up)
+        up = select(up < _MINUS_LIMIT, _MINUS_LIMIT, up)
         return multiply(multiply(gate, sigmoid(multiply(gate, _SHARPNESS))), add(up, _ONE))
 
     @inline
