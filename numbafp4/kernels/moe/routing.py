@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numba import int64
 
-from numbafp4.arithmetic.primitives import Int, ceil_div
+from numbafp4.arithmetic.primitives import Int, ceil_div, i32, minimum
 from numbafp4.compat import SIMULATED, import_cuda
 from numbafp4.device.specialise import inline, registers, unrolled
 from numbafp4.kernels.grid import SHARED_REQUESTS, Overlap, udiv
@@ -23,9 +23,10 @@ from numbafp4.runtime.views import DeviceArray
 cuda = import_cuda()
 
 _LEAST_CHUNK, _THREADS = (8, 2) if SIMULATED else (1024, 128)
-# A thread has this many loads in flight as it copies a token.
-_LOADS = 6
-_MANY_SLOTS = 1 << 14
+# A thread has this many loads in flight as it copies a token, and as it counts.
+_LOADS, _BATCH = 6, 4
+# Slots share about this many threads, which is one wave of a large GPU.
+_WAVE = 1 << 17
 
 
 class Slots(NamedTuple):
@@ -142,18 +143,24 @@ def _place(slots: Slots, slot: Int, group: Int, lane: Int, lanes: Int) -> Int:
 @inline
 def _count_earlier_slots(slots: Slots, slot: Int, expert: Int, lane: Int, lanes: Int) -> Int:
     """Count this lane's share. A `slot` past the last sorts before all of its expert's."""
-    total, chunk_size, chunks = slots.total, slots.chunk_size, slots.chunks
-    chunk, own = udiv(slot, chunk_size) if slot < total else 0, 0
-    other, end = chunk * chunk_size + lane, total if chunks == 1 else slot if slot < total else 0
-    while other < end:
-        rival = np.int64(slots.ids[other])
-        own += int((chunks == 1) & (rival >= 0) & (rival < expert))
-        own += int((rival == expert) & (other < slot) & (slot < total))
-        other += lanes
-    other = lane if chunks > 1 else chunks
-    while other < chunks:
-        own += slots.table[(expert + int(other < chunk)) * chunks + other]
-        other += lanes
+    total, chunks, is_slot = i32(slots.total), i32(slots.chunks), slot < slots.total
+    chunk, own = udiv(slot, slots.chunk_size) if is_slot else i32(0), i32(0)
+    before = i32(slot if is_slot else 0)
+    first, end = i32(chunk * slots.chunk_size + lane), total if chunks == 1 else before
+    while first < end:
+        others = tuple(i32(first + i * lanes) for i in unrolled(_BATCH))
+        rivals = tuple(np.int64(slots.ids[minimum(others[i], end - 1)]) for i in unrolled(_BATCH))
+        for i in unrolled(_BATCH):
+            is_lower = (chunks == 1) & (rivals[i] >= 0) & (rivals[i] < expert) & (others[i] < end)
+            own = i32(own + int(is_lower | (rivals[i] == expert) & (others[i] < before)))
+        first = i32(first + _BATCH * lanes)
+    first = i32(lane if chunks > 1 else chunks)
+    while first < chunks:
+        for i in unrolled(_BATCH):
+            other = minimum(first + i * lanes, chunks - 1)
+            count = slots.table[(expert + int(other < chunk)) * chunks + other]
+            own = i32(own + count * int(first + i * lanes < chunks))
+        first = i32(first + _BATCH * lanes)
     return own
 
 
@@ -189,10 +196,8 @@ def count_slots(queue: Queue, ids: DeviceArray, experts: int) -> Slots:
 
 def token_order(queue: Queue, slots: Slots) -> DeviceArray:
     """Return each row's token."""
-    order, lanes = (
-        queue.temporary((slots.total,), np.int32),
-        min(32 if slots.total <= _MANY_SLOTS else 8, _THREADS),
-    )
+    order = queue.temporary((slots.total,), np.int32)
+    lanes = min(max(_WAVE >> (slots.total - 1).bit_length(), 4), 32, _THREADS)
     blocks = ceil_div(slots.total + slots.experts + 1, _THREADS // lanes)
     queue.launch(Kernel(order_tokens, _spec(queue, slots)), blocks, OrderParams(slots, order, lanes))
     return order
