@@ -162,6 +162,7 @@ _UNPROMOTED = (
 )
 
 # Where K is short, a tile's fixed costs count most, and few long stages cut them.
+# With a longer K this tile loses as often as it gains, which the cost model cannot tell apart.
 _SHORT = Sm90Tile(n_blocks=4, m=16, m_step=16, box_rows=16, k_tiles=4, stages=3, most_k_tiles=16)
 
 TILES = (*_UNPROMOTED, _WIDEST, _TALLEST, _SHORT)
