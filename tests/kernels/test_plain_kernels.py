@@ -60,6 +60,7 @@ KERNELS = {
 
 @pytest.mark.parametrize("architecture", ["sm_75", *usually("sm_121a")])
 @pytest.mark.parametrize("function", KERNELS, ids=[function.py_func.__name__ for function in KERNELS])
+@pytest.mark.slow
 def test_they_hold_no_inline_ptx(function, architecture):
     for spec in KERNELS[function]:
         assert " needs sm_" not in assembled(Kernel(function, spec), architecture)[0]

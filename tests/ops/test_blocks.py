@@ -66,6 +66,7 @@ def test_scales_on_the_edge_of_a_rounding(fast_device, rng, recipe):
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS)
 @pytest.mark.parametrize("rounding", ROUNDINGS[1:])
+@pytest.mark.slow
 def test_every_rounding(device, rng, format, rounding):
     for shape, offset in [((2, 21), 3)] if SIMULATED else [((2, 9, 96), 2**35), ((5, 43), 3)]:
         check(

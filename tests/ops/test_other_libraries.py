@@ -35,6 +35,7 @@ def check(case, quantize):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_library(fast_device, case):
     check(case, functools.partial(nf.quantize, device=fast_device))
 

@@ -98,6 +98,7 @@ with multiprocessing.get_context({method!r}).Pool(1) as pool:
 
 @linux
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_workers(fast_device, method):
     result = run_python(WORKERS.format(device=fast_device, method=method), check=False)
     if (fast_device, method) == ("cuda", "fork"):
