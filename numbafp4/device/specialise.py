@@ -19,7 +19,7 @@ import linecache
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -45,7 +45,7 @@ def device(method: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """Make a plain function callable from CPU loops and GPU kernels, which always inline it."""
-    return _compiled_as(device(function), None)
+    return _compiled_as(device(function), lambda: specialise(function))
 
 
 def unrolled(*bounds: int) -> range:
@@ -71,21 +71,7 @@ def registers(count: int, dtype: Any) -> Any:
 @functools.cache
 def specialise(function: Callable[..., Any], record: Any = None) -> Callable[..., Any]:
     """Return `function` as Numba should see it. Its first parameter is fixed to `record`, if there is one."""
-    code = function.__code__
-    lines = vars(function).get("source_file") or linecache.getlines(code.co_filename)
-    if not lines:
-        raise ValueError(f"{function.__qualname__} must be defined in a file or a notebook, to be compiled")
-    module = ast.parse(textwrap.dedent("".join(inspect.getblock(lines[code.co_firstlineno - 1 :]))))
-    definition: Any = ast.increment_lineno(module, code.co_firstlineno - 1).body[0]
-    definition.decorator_list, definition.returns = [], None
-    for parameter in definition.args.args:
-        parameter.annotation = None
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    scope = {**_PURE_BUILTINS, **function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
-    fixed = {} if record is None else {definition.args.args.pop(0).arg: record}
-    ast.fix_missing_locations(_Folder(definition, scope, fixed).visit(module))
-    exec(compile(module, code.co_filename, "exec"), scope)  # errors name the real file and line
-    return scope[definition.name]
+    return _fold(function, record)[0]
 
 
 def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,19 +81,49 @@ def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
+def _source(function: Callable[..., Any]) -> str:
+    """Return the definition after enough blank lines that errors name its real ones."""
+    code = function.__code__
+    lines = vars(function).get("source_file") or linecache.getlines(code.co_filename)
+    if not lines:
+        raise ValueError(f"{function.__qualname__} must be defined in a file or a notebook, to be compiled")
+    above = code.co_firstlineno - 1
+    return "\n" * above + textwrap.dedent("".join(inspect.getblock(lines[above:])))
+
+
+def _fold(function: Callable[..., Any], record: Any) -> tuple[Callable[..., Any], Hashable]:
+    """Return the folded function, and a key that is equal only for those that do the same."""
+    code, module = function.__code__, ast.parse(_source(function))
+    definition: Any = module.body[0]
+    definition.decorator_list, definition.returns = [], None
+    for parameter in definition.args.args:
+        parameter.annotation = None
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    scope = {**_PURE_BUILTINS, **function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+    fixed = {} if record is None else {definition.args.args.pop(0).arg: record}
+    folder = _Folder(definition, scope, fixed)
+    exec(compile(ast.fix_missing_locations(folder.visit(module)), code.co_filename, "exec"), scope)
+    folded = scope[definition.name]
+    # Code tells 1 from 1.0, but equality would not in a tuple. The scope keeps these ids from being reused.
+    return folded, (function, folded.__code__, *map(id, folder.objects))
+
+
+_shared_methods: dict[Hashable, Callable[..., Any]] = {}
+
+
+@functools.cache
 def _compiled_method(function: Callable[..., Any], record: Any) -> Callable[..., Any]:
-    def method(*arguments: Any) -> Any:
-        return function(record, *arguments)
+    """Records that differ only in what a method never reads share its compiled code."""
+    folded, key = _fold(function, record)
+    if key not in _shared_methods:
+        _shared_methods[key] = _compiled_as(folded, lambda: folded)
+    return _shared_methods[key]
 
-    return _compiled_as(method, (function, record))
 
-
-def _compiled_as(function: Function, source: tuple | None) -> Function:
-    def choose(*_: Any, **__: Any) -> Any:
-        return specialise(*source or (function,))
-
+def _compiled_as(function: Function, folded: Callable[[], Any]) -> Function:
     # LLVM does the inlining. Numba's own `inline="always"` doubles the time to compile.
-    overload(function, jit_options={"forceinline": True, "error_model": "numpy"}, strict=False)(choose)
+    options = {"forceinline": True, "error_model": "numpy"}
+    overload(function, jit_options=options, strict=False)(lambda *_, **__: folded())
     return function
 
 
@@ -118,12 +134,15 @@ def _runs_on_device(value: Any) -> bool:
 class _Folder(ast.NodeTransformer):
     def __init__(self, definition: ast.FunctionDef, scope: dict[str, Any], fixed: dict[str, Any]) -> None:
         self.scope, self.fixed = scope, fixed
+        self.objects: list[Any] = []  # the static values that no literal spells
         self.counters: list[str] = []  # of the unrolled loops around the node in hand
         names = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
         self.assignments = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
         self.assignments.update(2 * [node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)])
 
     def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Constant):
+            return node
         if isinstance(node, ast.expr) and not isinstance(node, ast.Slice) and self.is_static(node):
             return ast.copy_location(self.quoted(self.evaluate(node)), node)
         return super().visit(node)
@@ -156,9 +175,10 @@ class _Folder(ast.NodeTransformer):
         if value is None or type(value) in (bool, int, float, str):
             return ast.Constant(value)
         label = re.sub(r"\W", "", getattr(value, "__name__", "static"))  # for Numba's error messages
-        name = f"{label}_{len(self.scope)}_"
-        value = allocate_registers if value is registers else value
-        self.scope[name] = compiled(value) if isinstance(value, MethodType) else value
+        name = f"{label}_{len(self.objects)}_"
+        value = compiled(value) if isinstance(value, MethodType) else value
+        self.scope[name] = allocate_registers if value is registers else value
+        self.objects.append(self.scope[name])
         return ast.Name(name, ast.Load())
 
     def truth(self, test: ast.expr) -> tuple[bool | None, ast.expr]:

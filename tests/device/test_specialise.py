@@ -107,6 +107,34 @@ def test_records_and_values_mix_in_assignments_and_conditions(then, x, expected)
     assert Powers(5, then).mixed(x) == run(Powers(5, then).mixed, x) == expected
 
 
+def test_records_share_the_methods_that_fold_alike():
+    assert compiled(Powers(2).shadowed) is compiled(Powers(2, Doubler()).shadowed)
+    assert compiled(Powers(2).shadowed) is not compiled(Powers(3).shadowed)
+
+
+@dataclass(frozen=True)
+class Constant:
+    spelling: str
+
+    @property
+    def value(self):
+        return eval(self.spelling)
+
+    @device
+    def inner(self, _):
+        return self.value
+
+    @device
+    def outer(self, x):
+        return self.inner(x)
+
+
+def test_constants_that_are_equal_but_not_the_same_share_no_code():
+    spellings = ["1", "1.0", "True", "0.0", "-0.0", "(1,)", "(1.0,)", "np.float32(0.1)", "np.float64(0.1)"]
+    expected = ["1", "1.0", "True", "0.0", "-0.0", "(1,)", "(1.0,)", "0.10000000149011612", "0.1"]
+    assert [repr(run(Constant(spelling).outer, 0)) for spelling in spellings] == expected
+
+
 def test_a_parameter_or_a_name_that_changes_is_not_static():
     assert run(Powers(2).shadowed, 5) == 7
 
