@@ -16,10 +16,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import types
+from numba import float32, int32, int64, uint64
 from numba.extending import overload
 
 from numbafp4.compat import Function, import_cuda
+from numbafp4.device.scalars import are_scalars, converts, prefers, reinterprets, selects
 from numbafp4.device.specialise import inline
 
 # A scalar, a NumPy array or a CPU vector, depending on the target.
@@ -36,7 +37,7 @@ def _compiled(body: Callable[..., Any], target: str = "generic") -> Callable[[Fu
     """Give a primitive the body that it has for compiled scalars."""
 
     def choose(*operands: Any) -> Any:
-        return body if all(isinstance(t, types.Number | types.Boolean) for t in operands) else None
+        return body if are_scalars(*operands) else None
 
     def register(primitive: Function) -> Function:
         overload(primitive, jit_options=_INLINED, strict=False, target=target)(choose)
@@ -59,7 +60,7 @@ def _unfused(name: str) -> Callable[[Function], Function]:
     return register
 
 
-@_compiled(lambda x: np.int32(x))
+@converts(int32, int32)
 def i32(x: Int) -> Int:
     """Return the low 32 bits, signed."""
     if type(x) is np.int64 and -0x80000000 <= int(x) < 0x80000000:
@@ -69,7 +70,7 @@ def i32(x: Int) -> Int:
     return np.asarray(x).astype(np.int32).astype(np.int64)[()]
 
 
-@_compiled(lambda x: np.uint64(x))
+@converts(uint64, uint64)
 def u64(x: Int) -> Int:
     """Return the low 64 bits.
 
@@ -78,46 +79,46 @@ def u64(x: Int) -> Int:
     return np.asarray(x).astype(np.uint64)[()]
 
 
-@_compiled(lambda x: np.int64(x))
+@converts(int64, int64)
 def i64(x: Int) -> Int:
     return np.asarray(x).astype(np.int64)[()]
 
 
-@_compiled(lambda x: np.float32(x).view(np.int32))
+@reinterprets(float32, int32)
 def bits_of(x: Float) -> Int:
     return np.asarray(x, np.float32).view(np.int32).astype(np.int64)[()]
 
 
-@_compiled(lambda bits: np.int32(bits).view(np.float32))
+@reinterprets(int32, float32)
 def float_of(bits: Int) -> Float:
     return np.asarray(bits).astype(np.int32).view(np.float32)[()]
 
 
-@_compiled(lambda x: np.float32(np.int32(x)))
+@converts(int32, float32)
 def to_float(x: Int) -> Float:
     return np.asarray(x).astype(np.float32)[()]
 
 
-@_compiled(lambda x: np.int32(np.float32(x)))
+@converts(float32, int32)
 def truncate(x: Float) -> Int:
     """Return the integer part of a float that fits 32 bits."""
     return np.asarray(x, np.float32).astype(np.int64)[()]
 
 
-@_compiled(lambda condition, a, b: a if condition else b)
+@selects
 def select(condition: Bool, a: Any, b: Any) -> Any:
     if type(a) in _INTEGERS and type(b) in _INTEGERS and not isinstance(condition, np.ndarray):
         return np.int64(a if condition else b)
     return np.where(condition, a, b)[()]
 
 
-@_compiled(lambda a, b: min(np.int32(a), np.int32(b)))
+@prefers("<")
 def minimum(a: Int, b: Int) -> Int:
     """Return the lesser integer. Magnitudes are compared by their bits, which also orders NaN last."""
     return np.minimum(a, b)
 
 
-@_compiled(lambda a, b: max(np.int32(a), np.int32(b)))
+@prefers(">")
 def maximum(a: Int, b: Int) -> Int:
     return np.maximum(a, b)
 
