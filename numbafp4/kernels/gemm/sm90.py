@@ -224,13 +224,12 @@ class Sm90Gemm:
 
     @property
     def special_mainloop(self) -> Mainloop | None:
-        """Models rarely have special values, so one width is enough for them."""
+        """Models rarely have special values, so the plainest loop and one width are enough for them."""
         if (decoder := self.parts.decoder.for_special_values) is None:
             return None
-        mma = dataclasses.replace(self.mainloop.mma, widths=self.tile.widths[-1:])
-        return dataclasses.replace(
-            self.mainloop, weights=runs_for(decoder, self.parts.epilogue.halves), mma=mma
-        )
+        usual, weights = self.mainloop, runs_for(decoder, self.parts.epilogue.halves)
+        mma = dataclasses.replace(usual.mma, widths=self.tile.widths[-1:])
+        return Mainloop(self.pipeline, usual.x, usual.w, weights, mma, self.acc, usual.promoter)
 
     @property
     def split_k(self) -> SplitK:
