@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from numbafp4 import experimental
-from numbafp4.compat import compile_ptx, import_cuda
+from numbafp4.compat import import_cuda
+from numbafp4.compat.cuda_compiler import compile_ptx
 from numbafp4.device.ptx.assembly import B32, F32, Spelling, instruction
 from numbafp4.runtime import toolchain
 from numbafp4_patch import list_instructions

@@ -6,6 +6,7 @@ import pytest
 
 import numbafp4_reference as reference
 from numbafp4 import compat, scalar
+from numbafp4.compat.cuda_compiler import compile_ptx
 from tests.support import ELEMENTS, assert_same, awkward_values
 
 TARGETS = [
@@ -74,7 +75,7 @@ class TestOnEveryTarget:
 @pytest.mark.parametrize("item", [numba.float32, numba.float64, numba.int32])
 def test_a_users_kernel_compiles_for_the_oldest_gpus(item):
     parameters = [item[::1], numba.uint8[::1], numba.float32[::1]]
-    assert "st.global.u8" in compat.compile_ptx(round_trip("e4m3"), parameters, (8, 0), (32, 1))
+    assert "st.global.u8" in compile_ptx(round_trip("e4m3"), parameters, (8, 0), (32, 1))
 
 
 def test_bad_options():

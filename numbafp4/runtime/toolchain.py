@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from numbafp4 import compat
+from numbafp4.compat.cuda_compiler import compile_ptx
 from numbafp4.device.ptx.architectures import compute_capability
 from numbafp4.device.ptx.assembly import PATCH_GUARD, check_architecture, stand_ins
 from numbafp4.device.ptx.memory import SHARED_DECLARATION
@@ -104,7 +105,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> str:
     """Return the kernel's PTX, with the declarations added that Numba cannot make."""
     config = kernel.launch_config
     bounds = (config.threads, config.resident_blocks)
-    ptx = compat.compile_ptx(*kernel.for_numba(), compute_capability(architecture), bounds)
+    ptx = compile_ptx(*kernel.for_numba(), compute_capability(architecture), bounds)
     check_architecture(ptx, architecture)
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
     ptx = ptx.replace(mangled, ENTRY).replace(PATCH_GUARD, "")

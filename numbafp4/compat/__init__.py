@@ -1,16 +1,13 @@
-"""Numba's internals and version workarounds. No other module reaches past Numba's public API."""
+"""Numba's internals and version workarounds. Nothing outside this package reaches past Numba's public API."""
 
-import contextlib
 import functools
-import gc
 import importlib
 import importlib.metadata
 import math
 import os
 import pickle
 import threading
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import numba
@@ -53,41 +50,6 @@ def import_cuda() -> Any:
             if lent:
                 del vars(np)["row_stack"]
     return cuda
-
-
-def compile_ptx(
-    function: Callable[..., None], parameters: list[Any], cc: tuple, bounds: tuple[int, int]
-) -> str:
-    """Compile a kernel for compute capability `cc` and launch `bounds`, with or without a GPU."""
-    cuda = import_cuda()
-    with compiler_lock.global_compiler_lock, _pretend_device(cc), _without_collection():
-        return cuda.compile_ptx(function, numba.void(*parameters), cc=cc, launch_bounds=bounds)[0]
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Numba makes millions of objects, and each full collection walks all of the caller's too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
-def _pretend_device(cc: tuple) -> Iterator[None]:
-    """Numba asks the current GPU what to compile each device function for."""
-    dispatcher: Any = importlib.import_module("numba.cuda.dispatcher")
-    original = dispatcher.get_current_device
-    device = SimpleNamespace(compute_capability=cc[:2])
-    compiling = threading.get_ident()
-    dispatcher.get_current_device = lambda: device if threading.get_ident() == compiling else original()
-    try:
-        yield
-    finally:
-        dispatcher.get_current_device = original
 
 
 def lower_on_gpu(function: Callable[..., Any], signature: Any, generate: Callable[..., Any]) -> None:
