@@ -69,7 +69,18 @@ def _on_cpu(plan: Plan, library: Library) -> Repeat:
             work(CPU, *views, *results)
         return wrap(*map(from_numpy, results))
 
-    return repeat
+    if plan.takes_seed or len(wanted) > 1:
+        return repeat
+    ((shape, dtype),) = wanted
+
+    def repeat_for_one(views: list[Any], _: Any, out: None, stream: Any, seed: int | None) -> Any:
+        """Most plans have one result, and lists of them would be a tenth of a small call's time."""
+        if stream is not None:
+            parse_stream(stream)
+        work(CPU, *views, result := np.empty(shape, dtype))
+        return wrap(from_numpy(result))
+
+    return repeat_for_one
 
 
 _HOME_ARRAYS: dict[type, Any] = {
