@@ -98,6 +98,12 @@ def address_of(dispatcher: Any) -> int:
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
 
 
+def entry_point_of(dispatcher: Any) -> Callable[..., Any]:
+    """Return a function's one signature, which calls reach with no check of their arguments' types."""
+    (result,) = dispatcher.overloads.values()
+    return result.entry_point
+
+
 class _StoredCode(caching.NullCache):
     def __init__(self, name: str, store: Store) -> None:
         self.name, self.store = name, store

@@ -10,7 +10,7 @@ import numpy as np
 from numbafp4.arithmetic.floats import BFLOAT16, FLOAT32
 from numbafp4.arithmetic.primitives import ceil_div
 from numbafp4.blocking import Blocking
-from numbafp4.compat import address_of
+from numbafp4.compat import address_of, entry_point_of
 from numbafp4.cpu.dequantize import dequantize
 from numbafp4.cpu.gemm_loop import DTYPE_NUMBERS, PANEL_CHANNELS, TILE_ROWS, product_loop, share_loop
 from numbafp4.cpu.panels import row_decoder
@@ -46,10 +46,10 @@ class _Multiplier:
     """The loop and its constants for one kind of product. Finding them takes longer than a small one."""
 
     def __init__(self, blocking: Blocking, is_float: bool, compute: Compute) -> None:
-        self.loop, self.rows_per_scale = product_loop(), blocking.rows_per_scale
+        self.loop, self.rows_per_scale = entry_point_of(product_loop()), blocking.rows_per_scale
         self.address = address_of(share_loop(row_decoder(blocking)))
-        self.sizes = blocking.columns, blocking.block_columns, self.rows_per_scale
-        self.steps = int(is_float and blocking.hadamard), int(is_float and compute.dtype == BFLOAT16)
+        rotates, rounds = int(is_float and blocking.hadamard), int(is_float and compute.dtype == BFLOAT16)
+        self.sizes = blocking.columns, blocking.block_columns, self.rows_per_scale, rotates, rounds
         rows = _ONE_TASK_MULTIPLIES // max(blocking.rows * blocking.columns, 1)
         self.most_rows = max(rows - TILE_ROWS, rows > 1) * (blocking.bands == 1)
         self.most_team_rows = _most_task_rows(blocking.columns) * (blocking.bands == 1)
@@ -77,7 +77,7 @@ class _Multiplier:
         (data, scales, outer), (start, threads, share) = parts, sharing
         if (number := _X_NUMBERS.get(x.dtype)) is None or not x.flags.c_contiguous:
             x, number = read_only(x, FLOAT32), 0
-        numbers = number, DTYPE_NUMBERS[out.dtype]
+        assert out.flags.c_contiguous and x.ndim == out.ndim == data.ndim == scales.ndim == 2
         return (
             x.view(_BYTE),
             _contiguous(data),
@@ -85,7 +85,7 @@ class _Multiplier:
             _NO_BIAS if bias is None else read_only(bias, FLOAT32),
             out.view(_BYTE),
             1.0 if outer is None else outer.item(),
-            (start, threads, self.address, first, share, *self.sizes, *numbers, *self.steps),
+            (start, threads, self.address, first, share, number, DTYPE_NUMBERS[out.dtype], *self.sizes),
         )
 
 
@@ -149,10 +149,9 @@ def as_one_call(
     *arrays, outer, sizes = multiplier.arguments(
         x.reshape(-1, k), weights[1:], bias, out.reshape(-1, n), 0, sharing
     )
-    # This skips the look-up by types. It reads an array that is given for a number anew in every call.
-    (loop,) = multiplier.loop.overloads.values()
+    # The loop reads an array that is given for a number anew in every call.
     return functools.partial(
-        loop.entry_point, *arrays, outer if weights.global_scale is None else weights.global_scale, sizes
+        multiplier.loop, *arrays, outer if weights.global_scale is None else weights.global_scale, sizes
     )
 
 
@@ -166,13 +165,17 @@ def multiply_grouped(
     """Multiply `[..., K]`, of any strides, into `[..., N]`. With no `offsets` there is one expert."""
     if not out.size:
         return
-    (blocking, packed, bias, _), is_float = weights, type(x) is not Packed and not compute.is_fp8
+    blocking, packed, bias, _ = weights
     assert isinstance(packed, Packed)
+    if isinstance(x, np.ndarray) and not compute.is_fp8:
+        values, is_float = x, True
+    else:
+        values, is_float = tokens_of(x, blocking.hadamard, compute), False
     if (multiplier := _multipliers.get(key := (blocking.key, is_float, compute))) is None:
         if len(_multipliers) > CAPACITY:
             _multipliers.clear()
         multiplier = _multipliers[key] = _Multiplier(blocking, is_float, compute)
-    values, (experts, n, k) = tokens_of(x, blocking.hadamard, compute), blocking.shape
+    experts, n, k = blocking.shape
     if out.ndim != 2:
         values, out = values.reshape(out.size // n, k), out.reshape(-1, n)
     if offsets is None and packed.data.ndim == 2 and (sharing := multiplier.sharing(len(out), n)):

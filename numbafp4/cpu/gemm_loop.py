@@ -25,12 +25,13 @@ from numbafp4.arithmetic.floats import (
 from numbafp4.arithmetic.hadamard import Rotation
 from numbafp4.arithmetic.primitives import add, ceil_div, float_of, multiply
 from numbafp4.blocking import HADAMARD_SIZE
+from numbafp4.cpu.borrowing import as_items, borrowed
 from numbafp4.cpu.lanes import (
     FLOATS,
     LANES,
     REGISTERS,
+    add_lane_sums,
     broadcast,
-    lane_sum,
     load,
     multiply_add,
     prefetch,
@@ -73,8 +74,9 @@ class _MicroTile:
                 weights = load(panel, at + j * _PANEL_PITCH + column, LANES)
                 for i in unrolled(rows):
                     acc[j * rows + i] = multiply_add(tokens[i], weights, acc[j * rows + i])
-        for i in unrolled(rows * _TILE_CHANNELS):
-            totals[row + i % rows, channel + i // rows] += lane_sum(acc[i])
+        for i in unrolled(rows):
+            sums = tuple(acc[j * rows + i] for j in unrolled(_TILE_CHANNELS))
+            add_lane_sums(totals, (row + i) * totals.shape[1] + channel, sums)
 
 
 _ONE_ROW, _TWO_ROWS, _THREE_ROWS, _WHOLE_TILE = map(_MicroTile, (1, 2, 3, TILE_ROWS))
@@ -83,6 +85,7 @@ _ONE_ROW, _TWO_ROWS, _THREE_ROWS, _WHOLE_TILE = map(_MicroTile, (1, 2, 3, TILE_R
 @compiled
 @specialise
 def _add_panel(x: Any, start: int, depth: int, panel: Any, totals: Any, first: int, count: int) -> None:
+    x, totals = borrowed(x), borrowed(totals)
     rows, row = x.shape[0], 0
     while row < rows:
         height = TILE_ROWS if rows - row >= TILE_ROWS else min(rows - row, 3)
@@ -112,8 +115,7 @@ def aligned_floats(count: int) -> Any:
 def _staged(x: Any, k: int, dtype: int, rotates: bool, rounds: bool) -> Any:
     """Return the rows as float32, padded with zeros to whole vectors."""
     rows, pitch = len(x), ceil_div(k, LANES) * LANES
-    staged, items = aligned_floats(rows * pitch), x.reshape(-1)
-    floats, halves = items[: items.size // 4 * 4].view(np.float32), items.view(np.uint16)
+    staged, floats, halves = aligned_floats(rows * pitch), as_items(x, np.float32), as_items(x, np.uint16)
     for row in range(rows):
         for column in range(0, k, LANES):
             if dtype == 0:
@@ -132,19 +134,20 @@ def _staged(x: Any, k: int, dtype: int, rotates: bool, rounds: bool) -> Any:
 @compiled
 def _finish(totals: Any, rests: Any, bias: Any, out: Any, dtype: int, first: int) -> None:
     """Scale the totals, add any bias, and store them from column `first` of `out`."""
+    halves, floats = as_items(out, np.uint16), as_items(out, np.float32)
+    doubles, pitch = as_items(out, np.float64), out.shape[1] // (4 if dtype == 0 else 8 if dtype == 3 else 2)
     for row in range(len(totals)):
         for at in range(0, len(rests), LANES):
-            count = len(rests) - at
+            count, place = len(rests) - at, row * pitch + first + at
             values = multiply(load(totals, row * totals.shape[1] + at, count), load(rests, at, count))
             if len(bias):
                 values = add(values, load(bias, at, count))
             if dtype == 0:
-                store(out[row].view(np.float32), first + at, count, values)
+                store(floats, place, count, values)
             elif dtype == 3:
-                store(out[row].view(np.float64), first + at, count, values)
+                store(doubles, place, count, values)
             else:
-                bits = to_bfloat16(values) if dtype == 1 else to_float16(values)
-                store(out[row].view(np.uint16), first + at, count, bits)
+                store(halves, place, count, to_bfloat16(values) if dtype == 1 else to_float16(values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,17 +201,44 @@ class _OneRow:
                     values = decoder.decode_run(data, channels[j] * data.shape[1], column, factors)
                     for i in unrolled(run // LANES):
                         acc[j] = multiply_add(load(x, column + i * LANES, LANES), values[i], acc[j])
-        for j in unrolled(_TILE_CHANNELS):
-            totals[0, top + j] += lane_sum(acc[j])
+        add_lane_sums(totals, top, tuple(acc[j] for j in unrolled(_TILE_CHANNELS)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _ManyRows:
+    """Decodes a panel of weights, and then multiplies every row by it."""
+
+    decoder: RowDecoder
+
+    @device
+    def multiply(
+        self, x: Any, k: int, weights: tuple, outer: float, totals: Any, rests: Any, memory: Any
+    ) -> None:
+        """`memory` has a row for each channel of a panel, and one more for the decoder."""
+        decoder, (data, scales, width, first, rows_per_scale) = self.decoder, weights
+        height, panel, room = len(memory) - 1, as_items(memory, np.float32), borrowed(memory[-1])
+        for top in range(0, len(data), height):
+            count = min(height, len(data) - top)
+            for start in range(0, k, _PANEL_DEPTH):
+                depth = min(_PANEL_DEPTH, k - start)
+                for i in range(ceil_div(count, _TILE_CHANNELS) * _TILE_CHANNELS):
+                    channel = top + min(i, count - 1)
+                    line = decoder.line_of(channel, first, rows_per_scale)
+                    scale = float_of(scales[line, 0]) if decoder.is_whole else outer
+                    power, rests[channel] = split_scale(scale)
+                    row = (data, channel, scales, line, width, room)
+                    decoder.decode_row(row, power, start, depth, (panel, i * _PANEL_PITCH))
+                _add_panel(x, start, depth, panel, totals, top, count)
 
 
 @device
 def _multiply(
-    one_row: _OneRow, share: int, x: Any, weights: tuple, out: Any, outer: float, sizes: tuple
+    rows: tuple[_OneRow, _ManyRows], share: int, x: Any, weights: tuple, out: Any, outer: float, sizes: tuple
 ) -> None:
     """Fill a share of the columns of `out` from `origin` on, under the scale `outer`."""
+    one_row, many_rows = rows
     decoder, (all_data, all_scales, all_biases) = one_row.decoder, weights
-    origin, share_size, k, width, rows_per_scale, x_dtype, out_dtype, rotates, rounds = sizes
+    origin, share_size, x_dtype, out_dtype, k, width, rows_per_scale, rotates, rounds = sizes
     skip = share * share_size
     first, data, bias = (
         origin + skip,
@@ -218,26 +248,15 @@ def _multiply(
     scale_bytes = all_scales[decoder.line_of(skip, origin, rows_per_scale) :]
     staged, channels = _staged(x, k, x_dtype, rotates != 0, rounds != 0), len(data)
     scales = scale_bytes if decoder.format.scale else scale_bytes.view(np.int32)
-    # With few rows a weight is used too little to be worth keeping, so the panel shrinks to fit L1.
-    height = PANEL_CHANNELS if len(x) > TILE_ROWS else _TILE_CHANNELS
-    memory = aligned_floats((height + 1) * _PANEL_PITCH + channels)
-    panel, room, rests = memory, memory[height * _PANEL_PITCH :], memory[(height + 1) * _PANEL_PITCH :]
     totals = np.zeros((len(x), ceil_div(channels, _TILE_CHANNELS) * _TILE_CHANNELS), np.float32)
-    rests[:] = 1
-    is_fused = len(x) == 1 and k > 0 and k % decoder.run == 0 and width % LANES == 0
-    if is_fused:
-        one_row.multiply(staged, (data, scales, width, first, rows_per_scale), outer, totals, rests)
-    for top in range(0, 0 if is_fused else channels, height):
-        count = min(height, channels - top)
-        for start in range(0, k, _PANEL_DEPTH):
-            depth = min(_PANEL_DEPTH, k - start)
-            for i in range(ceil_div(count, _TILE_CHANNELS) * _TILE_CHANNELS):
-                channel = top + min(i, count - 1)
-                line = decoder.line_of(channel, first, rows_per_scale)
-                power, rests[channel] = split_scale(float_of(scales[line, 0]) if decoder.is_whole else outer)
-                weights = (data, channel, scales, line, width, room)
-                decoder.decode_row(weights, power, start, depth, (panel, i * _PANEL_PITCH))
-            _add_panel(staged, start, depth, panel, totals, top, count)
+    rests, own = np.ones(channels, np.float32), (data, scales, width, first, rows_per_scale)
+    if len(x) == 1 and k > 0 and k % decoder.run == 0 and width % LANES == 0:
+        one_row.multiply(staged, own, outer, totals, rests)
+    else:
+        # With few rows a weight is used too little to be worth keeping, so the panel shrinks to fit L1.
+        height = PANEL_CHANNELS if len(x) > TILE_ROWS else _TILE_CHANNELS
+        panel = aligned_floats((height + 1) * _PANEL_PITCH).reshape(height + 1, _PANEL_PITCH)
+        many_rows.multiply(staged, k, own, outer, totals, rests, panel)
     _finish(totals, rests, bias, out, out_dtype, first)
 
 
@@ -250,12 +269,13 @@ def share_loop(decoder: RowDecoder) -> Any:
     """Return `_multiply` for one kind of weights, with the types that `_multiply_shares` gives it."""
     weights, sizes = types.Tuple((_BYTES, _BYTES, _BIAS)), types.UniTuple(types.intp, 9)
     signature = types.void(types.intp, _BYTES, weights, _OUT, types.float32, sizes)
-    return with_signature(_multiply, _OneRow(decoder), signature)
+    return with_signature(_multiply, (_OneRow(decoder), _ManyRows(decoder)), signature)
 
 
 @device
 def _multiply_shares(x: Any, data: Any, scales: Any, bias: Any, out: Any, outer: float, sizes: tuple) -> None:
-    shares, arguments = ceil_div(len(data), sizes[4]), (x, (data, scales, bias), out, outer, sizes[3:])
+    weights = borrowed(data), borrowed(scales), borrowed(bias)
+    shares, arguments = ceil_div(len(data), sizes[4]), (borrowed(x), weights, borrowed(out), outer, sizes[3:])
     if run_shares(sizes[0], sizes[1], shares, sizes[2], arguments) < shares:
         raise MemoryError("no memory for a product's working copies")
 

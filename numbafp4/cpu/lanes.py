@@ -152,7 +152,10 @@ _define_operations()
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
-    return builder.gep(context.make_array(kind)(context, builder, array).data, [index])
+    start = (
+        array if isinstance(kind, types.CPointer) else context.make_array(kind)(context, builder, array).data
+    )
+    return builder.gep(start, [index])
 
 
 def _access(builder: Any, count: Any, whole: Callable[[], None], item: Callable[[Any], None]) -> None:
@@ -355,18 +358,39 @@ def broadcast(_: Any, scalar: Any) -> Any:
     return kind(kind.item), lambda context, builder, signature, values: _splat(builder, values[0])
 
 
-def _reduction(kind: Lanes, combine: Callable[..., Any]) -> Any:
-    """Halve the vector until one lane is left, so that the order is the same on every processor."""
+def _reduced(builder: Any, vectors: list[Any], combine: Callable[..., Any]) -> Any:
+    """Return a lane for each of 1, 2 or 4 vectors. Halving them keeps the order the same on every processor.
+
+    Two vectors' halves share a register, so four cost little more than one.
+    """
+    width = LANES
+    while width := width // 2:
+        pairs = list(zip(vectors[::2], vectors[1::2] or vectors, strict=True))
+        count = vectors[0].type.count * min(len(vectors), 2)
+        sides = [[lane for lane in range(count) if lane // width % 2 == side] for side in (0, 1)]
+        halves = [_vector(_I32, count // 2)(side) for side in sides]
+        vectors = [
+            combine(builder, *[builder.shuffle_vector(*pair, half) for half in halves]) for pair in pairs
+        ]
+    return vectors[0]
+
+
+@intrinsic
+def lane_maximum(_: Any, lanes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        return builder.extract_element(_reduced(builder, list(values), _extreme(">")), _I32(0))
+
+    return types.int32(INTS), generate
+
+
+@intrinsic
+def add_lane_sums(_: Any, array: Any, index: Any, vectors: Any) -> Any:
+    """Add the sum of each of a tuple's vectors to an item, from a flat `index` on."""
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        value, count = values[0], LANES
-        while count := count // 2:
-            halves = [_vector(_I32, count)(list(range(start, start + count))) for start in (0, count)]
-            value = combine(builder, *[builder.shuffle_vector(value, value, half) for half in halves])
-        return builder.extract_element(value, _I32(0))
+        sums = _reduced(builder, numba.core.cgutils.unpack_tuple(builder, values[2]), _method("fadd"))
+        target = builder.bitcast(_address(context, builder, array, *values[:2]), sums.type.as_pointer())
+        builder.store(builder.fadd(builder.load(target, align=1), sums), target, align=1)
+        return context.get_dummy_value()
 
-    return intrinsic(lambda _, lanes: (kind.item(kind), generate))
-
-
-lane_sum = _reduction(FLOATS, _method("fadd"))
-lane_maximum = _reduction(INTS, _extreme(">"))
+    return types.void(array, types.intp, vectors), generate

@@ -121,12 +121,13 @@ class RowDecoder:
             factors = broadcast(gain) if self.is_whole else multiply(decode_scale(stored), gain)
             store(room, block, LANES, factors)
         if known_width:
-            done = depth // known_width * known_width
-            for block in range(depth // known_width):
-                scale = room[np.uint64(block)]
-                for vector in range(known_width // LANES):
-                    column = block * known_width + vector * LANES
-                    store(panel, at + column, LANES, self.decode(data, row_start, start + column, scale))
+            run, per_run = self.run, self.run // known_width
+            done = depth // run * run
+            for step in range(depth // run):
+                own = tuple(room[np.uint64(step * per_run + i)] for i in unrolled(per_run))
+                values = self.decode_run(data, row_start, start + step * run, own)
+                for i in unrolled(run // LANES):
+                    store(panel, at + step * run + i * LANES, LANES, values[i])
         elif width % LANES == 0 or blocks == 1:
             done = depth // LANES * LANES
             for block in range(blocks):

@@ -13,7 +13,7 @@ import pytest
 from numba import float32, int32
 
 from numbafp4.compat import import_cuda
-from numbafp4.cpu.lanes import FLOATS, LANES, broadcast, lane_sum
+from numbafp4.cpu.lanes import FLOATS, LANES, add_lane_sums, broadcast
 from numbafp4.device.specialise import compiled, device, inline, registers, unrolled
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.devices import open_queue
@@ -151,7 +151,9 @@ def test_registers_hold_unsigned_words_and_cpu_vectors():
         vectors = registers(2, FLOATS)
         for i in unrolled(2):
             vectors[i] = broadcast(np.float32(x + i))
-        return lane_sum(vectors[0]) + lane_sum(vectors[1])
+        totals = np.zeros(2, np.float32)
+        add_lane_sums(totals, 0, (vectors[0], vectors[1]))
+        return totals[0] + totals[1]
 
     top = np.uint64(2**64 - 1)
     assert halved(top) == 2**63 - 1
