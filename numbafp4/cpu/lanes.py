@@ -363,16 +363,20 @@ def _reduced(builder: Any, vectors: list[Any], combine: Callable[..., Any]) -> A
 
     Two vectors' halves share a register, so four cost little more than one.
     """
-    width = LANES
+
+    def picked(a: Any, b: Any, lanes: Any) -> Any:
+        return builder.shuffle_vector(a, b, _vector(_I32, len(lanes))(list(lanes)))
+
+    width, stride = LANES, LANES // len(vectors)
+    while len(vectors) > 1:
+        width //= 2
+        halves = [[lane for lane in range(2 * LANES) if lane // width % 2 == side] for side in (0, 1)]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(builder, *[picked(*pair, half) for half in halves]) for pair in pairs]
+    (value,) = vectors
     while width := width // 2:
-        pairs = list(zip(vectors[::2], vectors[1::2] or vectors, strict=True))
-        count = vectors[0].type.count * min(len(vectors), 2)
-        sides = [[lane for lane in range(count) if lane // width % 2 == side] for side in (0, 1)]
-        halves = [_vector(_I32, count // 2)(side) for side in sides]
-        vectors = [
-            combine(builder, *[builder.shuffle_vector(*pair, half) for half in halves]) for pair in pairs
-        ]
-    return vectors[0]
+        value = combine(builder, value, picked(value, value, [lane ^ width for lane in range(LANES)]))
+    return picked(value, value, range(0, LANES, stride))
 
 
 @intrinsic
