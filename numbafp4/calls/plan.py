@@ -32,6 +32,7 @@ class Plan:
         worth_a_gpu: Whether host operands go to a GPU, if there is one and no device was named.
         stays: Whether the results stay where the work ran, rather than go where the first operand is.
         ignores_values: Whether `work` checks none, so that a host operand's copy on the GPU can stand for it.
+        bind_to_cpu: Makes a quicker `work` for repeated calls on the CPU, which takes no backend.
     """
 
     results: Sequence[tuple[tuple[int, ...], np.dtype]]
@@ -41,6 +42,7 @@ class Plan:
     worth_a_gpu: bool = False
     stays: bool = False
     ignores_values: bool = False
+    bind_to_cpu: Callable[[], Callable[..., None]] | None = None
 
 
 def gpu_backend(queue: Queue) -> Backend[View, DeviceArray]:

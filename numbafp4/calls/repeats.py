@@ -1,6 +1,7 @@
 """Repeating a plan on new arrays, for calls that copy nothing between the host and a GPU."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -57,16 +58,17 @@ def repeat_of(plan: Plan, arguments: Arguments, out: Operand | None, context: Ca
 
 
 def _on_cpu(plan: Plan, library: Library) -> Repeat:
-    work, wrap, from_numpy, wanted = plan.work, plan.wrap, library.from_numpy, plan.results
+    work = plan.bind_to_cpu() if plan.bind_to_cpu else functools.partial(plan.work, CPU)
+    wrap, from_numpy, wanted = plan.wrap, library.from_numpy, plan.results
 
     def repeat(views: list[Any], arrays: dict[str, Any], out: None, stream: Any, seed: int | None) -> Any:
         if stream is not None:
             parse_stream(stream)
         results = [np.empty(shape, dtype) for shape, dtype in wanted]
         if plan.takes_seed:
-            work(CPU, *views, *results, seed=signed_seed(seed, None))
+            work(*views, *results, seed=signed_seed(seed, None))
         else:
-            work(CPU, *views, *results)
+            work(*views, *results)
         return wrap(*map(from_numpy, results))
 
     if plan.takes_seed or len(wanted) > 1:
@@ -77,7 +79,7 @@ def _on_cpu(plan: Plan, library: Library) -> Repeat:
         """Most plans have one result, and lists of them would be a tenth of a small call's time."""
         if stream is not None:
             parse_stream(stream)
-        work(CPU, *views, result := np.empty(shape, dtype))
+        work(*views, result := np.empty(shape, dtype))
         return wrap(from_numpy(result))
 
     return repeat_for_one

@@ -155,6 +155,22 @@ def as_one_call(
     )
 
 
+def dense_product(blocking: Blocking, compute: Compute) -> Callable[..., None]:
+    """Return `multiply(x, weights, bias, out)` for two matrices and a result that is not empty.
+
+    Its look-ups are done, since they would be a fifth of a small call's time.
+    """
+    multiplier = _Multiplier(blocking, True, compute)
+
+    def multiply(x: np.ndarray, weights: Packed, bias: np.ndarray | None, out: np.ndarray) -> None:
+        if sharing := multiplier.sharing(*out.shape):
+            multiplier.loop(*multiplier.arguments(x, weights[1:], bias, out, 0, sharing))
+        else:
+            multiply_grouped(x, Weights(blocking, weights, bias), None, out, compute)
+
+    return multiply
+
+
 def multiply_grouped(
     x: np.ndarray | Packed,
     weights: Weights,

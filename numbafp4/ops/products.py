@@ -1,5 +1,6 @@
 """Dense and grouped products with quantised weights."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numbafp4.backend import AnyBackend
 from numbafp4.calls.plan import Plan
 from numbafp4.calls.run import run
+from numbafp4.cpu.gemm import dense_product
 from numbafp4.formats.checks import check_flag
 from numbafp4.operands import Weights
 from numbafp4.ops.checks import numbers, warn_of_lost_gradient
@@ -78,9 +80,12 @@ def _plan_linear(
         backend.multiply(x, Weights(blocking, w, bias, transposed), None, compute, out)
 
     is_large = check_placement(home, [layer], [], math.prod(shape[:-1]), compute, device)
-    return Plan(
-        [((*shape[:-1], w.shape[transposed]), dtype)], work, worth_a_gpu=is_large, ignores_values=True
+    result = (*shape[:-1], w.shape[transposed])
+    is_plain = (
+        isinstance(x, Operand) and len(result) == 2 and all(result) and not (transposed or compute.is_fp8)
     )
+    bind = functools.partial(dense_product, blocking, compute) if is_plain else None
+    return Plan([(result, dtype)], work, worth_a_gpu=is_large, ignores_values=True, bind_to_cpu=bind)
 
 
 def grouped_gemm(

@@ -40,6 +40,17 @@ def test_small_integers_are_exact(device, rng, counts, n, k):
     assert_exact_product(out, x, q, counts, bias)
 
 
+@pytest.mark.parametrize(("rows", "n", "k"), [(32, 32, 32), (300, 200, 96), (2, 3, 0), (0, 3, 32)])
+def test_a_repeated_cpu_product_reads_each_calls_arrays_in_any_layout(rng, rows, n, k):
+    for layout in (np.ascontiguousarray, np.asfortranarray, np.flipud):
+        x, bias, q = small_integers(rng, (rows, k)), small_integers(rng, (n,)), random_weights(rng, (1, n, k))
+        x, bias = layout(x), layout(bias)
+        for w in (q[0], nf.prepare(q[0], device="cpu")):
+            assert_exact_product(
+                nf.linear(x, w, bias, dtype=np.float32, device="cpu"), x, q, [rows], bias[None]
+            )
+
+
 @settings(max_examples=40)
 @given(
     counts=st.lists(st.sampled_from([0, 1, 2, 5, 6, 7, 9, 33, 200, 270]), min_size=1, max_size=5),
