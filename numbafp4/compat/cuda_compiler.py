@@ -17,8 +17,8 @@ from numba.core.types.functions import BaseFunction
 
 from numbafp4.compat import import_cuda
 
-# They serve closures, `with`, `raise`, literal unrolling, record arrays and reference counts.
-# The library's kernels use none of those.
+# They serve closures, `with`, `raise`, literal unrolling and record arrays, which our kernels do not use.
+# "ir_legalization" must stay: it ends variables' lives, and without that CUDA 13 leaves some loops rolled.
 _NEEDLESS_PASSES = {
     "ir_processing",
     "with_lifting",
@@ -29,7 +29,6 @@ _NEEDLESS_PASSES = {
     "literal_unroll",
     "LiteralPropagation",
     "nopython_rewrites",
-    "ir_legalization",
 }
 _resolved_calls: dict[tuple, tuple[Any, Any]] = {}
 
