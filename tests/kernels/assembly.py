@@ -23,6 +23,7 @@ def tier(is_usual, turn):
 def assembled(kernel, architecture):
     """The PTX, the cubin and ptxas's report."""
     ptx = toolchain.compile_kernel(kernel, architecture)
+    assert "ld.local" not in ptx, "a loop over registers was left rolled"
     return ptx, *toolchain.assemble(ptx, architecture)
 
 
