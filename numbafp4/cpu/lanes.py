@@ -158,13 +158,14 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> A
     return builder.gep(start, [index])
 
 
-def _access(builder: Any, count: Any, whole: Callable[[], None], item: Callable[[Any], None]) -> None:
-    """Make one access if `count` fills a vector, and otherwise one for each of its items."""
+def _access(builder: Any, count: Any, whole: Callable[[], None], masked: Callable[[Any], None]) -> None:
+    """Make a plain access if `count` fills a vector, and otherwise one under a mask of its first lanes."""
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (full, partial):
         with full:
             whole()
-        with partial, numba.core.cgutils.for_range(builder, count) as loop:
-            item(loop.index)
+        with partial:
+            limit = _splat(builder, builder.trunc(count, _I32))
+            masked(builder.icmp_signed("<", _vector(_I32)(list(range(LANES))), limit))
 
 
 @intrinsic
@@ -180,11 +181,11 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
         def whole() -> None:
             builder.store(builder.load(builder.bitcast(source, kind.as_pointer()), align=1), slot)
 
-        def item(lane: Any) -> None:
-            value = builder.load(builder.gep(source, [lane]), align=1)
-            builder.store(builder.insert_element(builder.load(slot), value, lane), slot)
+        def masked(mask: Any) -> None:
+            name = f"llvm.masked.load.v{LANES}{kind.element.intrinsic_name}.p0"
+            builder.store(_call(builder, name, kind, source, _I32(1), mask, kind(None)), slot)
 
-        _access(builder, values[2], whole, item)
+        _access(builder, values[2], whole, masked)
         loaded = builder.load(slot)
         return builder.zext(loaded, _vector(_I32)) if array.dtype.bitwidth < 32 else loaded
 
@@ -200,13 +201,12 @@ def store(_: Any, array: Any, index: Any, count: Any, lanes: Any) -> Any:
         kind, value = _vector(context.get_data_type(array.dtype)), values[3]
         if array.dtype.bitwidth != 32:
             value = builder.fpext(value, kind) if array.dtype == types.float64 else builder.trunc(value, kind)
+        name = f"llvm.masked.store.v{LANES}{kind.element.intrinsic_name}.p0"
         _access(
             builder,
             values[2],
             lambda: builder.store(value, builder.bitcast(target, kind.as_pointer()), align=1),
-            lambda lane: builder.store(
-                builder.extract_element(value, lane), builder.gep(target, [lane]), align=1
-            ),
+            lambda mask: _call(builder, name, ir.VoidType(), value, target, _I32(1), mask),
         )
         return context.get_dummy_value()
 
