@@ -8,7 +8,7 @@ import numpy as np
 from numbafp4.arithmetic.elements import decoder
 from numbafp4.arithmetic.floats import to_bfloat16
 from numbafp4.arithmetic.packing import code_in_row
-from numbafp4.arithmetic.primitives import Float, bits_of, ceil_div, float_of, multiply
+from numbafp4.arithmetic.primitives import Float, bits_of, ceil_div, float_of, multiply, select
 from numbafp4.blocking import Blocking
 from numbafp4.cpu.lanes import (
     HAS_HALVES,
@@ -118,7 +118,9 @@ class RowDecoder:
         blocks, done = (start + depth - 1) // width + 1 - first, 0
         for block in range(0, blocks, LANES):
             stored = load(scales, line * scales.shape[1] + first + block, blocks - block)
-            factors = broadcast(gain) if self.is_whole else multiply(decode_scale(stored), gain)
+            # As E8M0, the zeros past the last block are subnormal, which Intel's cores multiply very slowly.
+            found = select(lane_numbers() < blocks - block, decode_scale(stored), np.float32(0))
+            factors = broadcast(gain) if self.is_whole else multiply(found, gain)
             store(room, block, LANES, factors)
         if known_width:
             run, per_run = self.run, self.run // known_width
