@@ -146,7 +146,7 @@ GEMVS = [
     (gemv.gemv, gemv.Gemv, gemv_tiles.TILES[0], parts_of("mxfp4")),
     (gemv.gemv, gemv.Gemv, gemv_tiles.TILES[1], parts_of("mxfp8", epilogue=SwigluEpilogue)),
     (gemv.gemv, gemv.Gemv, gemv_tiles.TILES[2], parts_of("nvfp4", epilogue=GptOssEpilogue)),
-    (gemv.gemv, gemv.Gemv, gemv_tiles.TILES[3], parts_of("nvfp4", epilogue=GptOssEpilogue)),
+    (gemv.gemv, gemv.Gemv, gemv_tiles.TILES[3], parts_of("nvfp4")),
     (
         gemv.mixing_gemv,
         gemv.MixingGemv,
