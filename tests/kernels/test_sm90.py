@@ -175,10 +175,11 @@ class TestW4A8:
         assert_exact_product(on_models(SMALL, x, q, [32], 1, compute_dtype="e4m3"), x, q, [32])
 
 
-def test_weights_with_special_values_take_the_other_loop():
+@pytest.mark.parametrize("rows", [1, 9], ids=["the first width", "a later width"])
+def test_weights_with_special_values_take_the_other_loop(rows):
     q = every_weight("mxfp4", unusual=True)[-40:]
-    y = on_models(SMALL, np.ones((1, 1), BFLOAT16), nf.stack([q]), [1], dtype=np.float32)
-    np.testing.assert_array_equal(y, reference.dequantize(q).T)
+    y = on_models(SMALL, np.ones((rows, 1), BFLOAT16), nf.stack([q]), [rows], dtype=np.float32)
+    np.testing.assert_array_equal(y, reference.dequantize(q).T.repeat(rows, axis=0))
 
 
 @pytest.mark.parametrize("k_tiles", [1, 2])

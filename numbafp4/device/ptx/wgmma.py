@@ -91,8 +91,9 @@ def multiply(
         text, updates=_accumulators(size, types.is_integer), takes=(B32 * 16, B32, B32, B32), on=HOPPER
     )
     def wgmma(acc: Any, a: tuple, b: Int, choice: Int, restarts: Int) -> None:
+        width = widths[choice if len(widths) > 1 else 0]  # with no jump, nothing reads the choice
         # The model spoils the sums at once and reads `b` as late as it may, so a missing wait shows.
-        thread, address, own = current_thread.get(), (int(b) & 0x3FFF) << 4, acc[: widths[choice] // 2]
+        thread, address, own = current_thread.get(), (int(b) & 0x3FFF) << 4, acc[: width // 2]
         if not thread.multiplies:
             thread.sums = own.copy()
         own[:] = -1 if types.is_integer else np.nan
@@ -101,7 +102,7 @@ def multiply(
         def finish() -> None:
             thread.memory("shared", address, 128)
             before = 0 if may_restart and restarts else thread.sums
-            totals = before + _own_sums(a, functools.partial(_product, types, address, widths[choice]))
+            totals = before + _own_sums(a, functools.partial(_product, types, address, width))
             thread.sums = (i32(totals.astype(np.int64)) if types.is_integer else totals).astype(own.dtype)
             if not thread.multiplies:
                 own[:] = thread.sums
