@@ -69,6 +69,16 @@ def test_tiles(rng, tile, counts, n, k):
 
 
 @pytest.mark.parametrize(
+    ("stage_k_tiles", "split_k", "k_tiles"),
+    [(1, 1, 1), (1, 1, 2), (2, 1, 3), (2, 2, 1), (2, 2, 3), (4, 2, 5)],
+)
+def test_a_streaming_loop_may_end_in_either_turn(rng, stage_k_tiles, split_k, k_tiles):
+    """The second expert's tile shows whether the first left the ring in step."""
+    tile = dataclasses.replace(SMALL, k_tiles=stage_k_tiles, split_k=split_k, streams=True)
+    check(rng, tile, [1, 1], 2, 64 * k_tiles, multiprocessors=1)
+
+
+@pytest.mark.parametrize(
     ("tile", "n", "weights", "activations"),
     [
         (SMALL, 3, ("nvfp4",), None),

@@ -187,20 +187,24 @@ class StreamingMainloop(Mainloop):
 
     A stage has one or two of a warpgroup's k_tiles. Two multiplies in flight need registers of their own, and
     nothing warns if they share them. So the loop's two turns are written out: LLVM might not unroll them.
-    It also starts with none in flight, or else ptxas would wait after every multiply.
+    It also starts with none in flight, or else ptxas would wait after every multiply. An odd k_tile leaves
+    from the middle, since a third copy of the multiply's widths would double ptxas's time.
     """
 
     @device
     def sum(self, stretch: Stretch, role: Role, slot: Slot, acc: Any, totals: Any) -> Slot:
         tile, pipeline, (remaining, _, restarts, _) = self.pipeline.tile, self.pipeline, stretch
         busy, has_started = slot, False
-        while role.split + tile.split_k < remaining:
+        while role.split < remaining:
             pipeline.wait(slot)
             self.multiply(stretch, role, slot, 0, restarts, acc)
             wgmma.wait_for_earlier()
             if has_started:
                 pipeline.release(busy, role.thread)
-            busy, slot = slot, pipeline.advance(slot)
+            busy, slot, has_started = slot, pipeline.advance(slot), True
+            if role.split + tile.split_k >= remaining:
+                remaining = i32(remaining - tile.k_tiles)
+                break
             if tile.k_tiles > tile.split_k:
                 self.multiply(stretch, role, busy, 1, i32(0), acc)
                 wgmma.wait_for_earlier()
@@ -210,17 +214,13 @@ class StreamingMainloop(Mainloop):
                 wgmma.wait_for_earlier()
                 pipeline.release(busy, role.thread)
                 busy, slot = slot, pipeline.advance(slot)
-            remaining, has_started, restarts = i32(remaining - 2 * tile.split_k), True, i32(0)
+            remaining, restarts = i32(remaining - 2 * tile.split_k), i32(0)
         wgmma.wait()
         self.mma.pin(acc)
         if has_started:
             pipeline.release(busy, role.thread)
-        while remaining > 0:
+        if tile.split_k > 1 and remaining > 0:  # the last stage has k_tiles only for other warpgroups
             pipeline.wait(slot)
-            if tile.split_k == 1 or role.split < remaining:
-                self.multiply(stretch, role, slot, 0, restarts, acc)
-                wgmma.wait()
-                self.mma.pin(acc)
             pipeline.release(slot, role.thread)
-            slot, remaining = pipeline.advance(slot), i32(remaining - tile.k_tiles)
+            slot = pipeline.advance(slot)
         return slot
