@@ -1,13 +1,15 @@
 """Numba's internals and version workarounds. Nothing outside this package reaches past Numba's public API."""
 
+import contextlib
 import functools
+import gc
 import importlib
 import importlib.metadata
 import math
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import numba
@@ -23,6 +25,19 @@ _importing = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A child would wait for ever on the lock of a thread that was compiling.
     _lock = compiler_lock.global_compiler_lock
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Numba's compiler lock, and put off garbage collection."""
+    with compiler_lock.global_compiler_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 @functools.cache

@@ -4,7 +4,6 @@ Each change to Numba lasts for one call and is made under its compiler lock, so 
 """
 
 import contextlib
-import gc
 import importlib
 import threading
 from collections.abc import Callable, Iterator
@@ -12,10 +11,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import numba
-from numba.core import compiler_lock
 from numba.core.types.functions import BaseFunction
 
-from numbafp4.compat import import_cuda
+from numbafp4.compat import import_cuda, uninterrupted
 
 # They serve closures, `with`, `raise`, literal unrolling and record arrays, which our kernels do not use.
 # "ir_legalization" must stay: it ends variables' lives, and without that CUDA 13 leaves some loops rolled.
@@ -42,8 +40,7 @@ def compile_ptx(
         importlib.import_module(f"numba.cuda.{name}") for name in ("dispatcher", "compiler")
     )
     with (
-        compiler_lock.global_compiler_lock,
-        _without_collection(),
+        uninterrupted(),  # Numba makes millions of objects, and a full collection walks the caller's too.
         _wrapped(dispatcher, "get_current_device", _pretending(cc)),
         _wrapped(BaseFunction, "get_call_type", _remembering),
         _wrapped(compiler.CUDACompiler, "define_pipelines", _shortening),
@@ -59,18 +56,6 @@ def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None
         yield
     finally:
         setattr(owner, name, original)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Numba makes millions of objects, and each full collection walks all of the caller's too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _pretending(cc: tuple) -> Callable[[Any], Any]:

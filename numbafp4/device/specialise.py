@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 from numba.extending import overload
 
-from numbafp4.compat import Function
+from numbafp4.compat import Function, uninterrupted
 from numbafp4.device.intrinsics import allocate_registers, item_at, request_unrolling
 
 _PURE_BUILTINS = {"min": min, "max": max, "abs": abs, "len": len}
@@ -93,7 +93,9 @@ def _source(function: Callable[..., Any]) -> str:
 
 def _fold(function: Callable[..., Any], record: Any) -> tuple[Callable[..., Any], Hashable]:
     """Return the folded function, and a key that is equal only for those that do the same."""
-    code, module = function.__code__, ast.parse(_source(function))
+    # On Python 3.11.7, a parse fails if a collection in its midst lets another one start (CPython gh-106905).
+    with uninterrupted():
+        code, module = function.__code__, ast.parse(_source(function))
     definition: Any = module.body[0]
     definition.decorator_list, definition.returns = [], None
     for parameter in definition.args.args:

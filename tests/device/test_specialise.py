@@ -1,6 +1,8 @@
 """The specialiser gives compiled code the meaning that its source has in Python."""
 
+import ast
 import functools
+import gc
 import importlib
 import linecache
 import sys
@@ -14,7 +16,7 @@ from numba import float32, int32
 
 from numbafp4.compat import import_cuda
 from numbafp4.cpu.lanes import FLOATS, LANES, add_lane_sums, broadcast
-from numbafp4.device.specialise import compiled, device, inline, registers, unrolled
+from numbafp4.device.specialise import compiled, device, inline, registers, specialise, unrolled
 from numbafp4.runtime import toolchain
 from numbafp4.runtime.devices import open_queue
 from numbafp4.runtime.kernel import Items, Kernel, LaunchConfig
@@ -219,3 +221,20 @@ def test_a_kernel_with_source_from_elsewhere_is_not_kept_on_disk():
 def test_a_spec_that_cannot_key_the_cache_is_refused():
     with pytest.raises(TypeError, match="only values and frozen records"):
         _ = Kernel(weigh, Spec(np.dtype(np.int16), object())).name
+
+
+def test_other_code_may_parse_python_during_a_collection():
+    """A finaliser can hand over to another thread. Its parse would spoil ours, on Python 3.11.7."""
+
+    def parse(*_):
+        ast.parse("0")
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(parse)
+    gc.set_threshold(1)
+    try:
+        apply = specialise(Doubler.apply, Doubler())
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(parse)
+    assert apply(21) == 42
