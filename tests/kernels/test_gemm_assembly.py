@@ -106,6 +106,8 @@ def test_the_hopper_kernel(tile, parts, tmp_path):
     )
     assert len(multiplies) == 4 * sum("gsb0" in line for line in multiplies) > 0
     assert not overwritten_operands(sass)
+    # racecheck overlooks a uniform predicate here, and reports writes from the warps that skip it.
+    assert not re.findall(r"@!?UP\d+ +SYNCS\.EXCH", sass)
 
 
 @pytest.mark.parametrize(("second", "faults"), [(8, set()), (4, {"MOV R5, RZ"})])

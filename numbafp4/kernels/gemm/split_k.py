@@ -68,8 +68,11 @@ class ClusterSplitK:
 
     @device
     def initialise(self, thread: Int) -> None:
-        if thread < 4 * self.tile.n_blocks:
-            tma.barrier_init(self.barrier(thread), 1)
+        """The second warp does this, while the first initialises the pipeline."""
+        if 32 <= thread < 32 + 4 * self.tile.n_blocks:
+            tma.barrier_init(self.barrier(i32(thread - 32)), 1)
+            # The fence also keeps this a branch. racecheck misreads the predicate that would replace it.
+            tma.fence_async_proxy()
 
     @device
     def reduce(self, acc: Any, role: Role, splits: Int) -> bool:
@@ -78,7 +81,7 @@ class ClusterSplitK:
         warp, lane = from_lane(i32(4 * role.n_block + (role.thread >> 5)), 0), role.thread & 31
         turn, ways = udiv(warp, splits), i32(splits * self.tile.split_k)
         owner, first, barrier = i32(warp - turn * splits), i32(turn * ways), self.barrier(warp)
-        sync_cluster()
+        sync_cluster()  # a thread that arrives has used all that it loaded, so every ring is then free
         place = self.place(i32(first + cluster_rank() * self.tile.split_k + role.split), lane)
         target, signal = in_block(place, owner), in_block(barrier, owner)
         for group in unrolled(self.acc.count // 4):
