@@ -1,5 +1,7 @@
 """Inputs and comparisons that several test files share."""
 
+import contextlib
+import gc
 import importlib.metadata
 import math
 import shutil
@@ -53,6 +55,17 @@ def on_gpu(array):
 
 def on_host(array):
     return to_host(Operand(array, "array"))
+
+
+@contextlib.contextmanager
+def captured():
+    """Yield a CUDA graph that captures the block, whichever libraries earlier tests have used."""
+    torch = pytest.importorskip("torch")
+    gc.collect()  # Numba would spoil the capture, if it freed an earlier test's arrays inside it.
+    graph = torch.cuda.CUDAGraph()
+    # So would JAX in the default mode, since a thread of its own polls its streams every few seconds.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        yield graph
 
 
 def poisoned(shape, dtype):

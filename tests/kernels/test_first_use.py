@@ -13,7 +13,7 @@ from numbafp4.kernels import known_answers
 from numbafp4.runtime import first_use
 from numbafp4.runtime.devices import open_queue
 from numbafp4.runtime.models import modelled
-from tests.support import assert_same, exact_operand
+from tests.support import assert_same, captured, exact_operand
 
 
 def product(rng, w_format, x_format):
@@ -111,8 +111,8 @@ def test_the_checks_pass_on_hardware_inside_a_graph_capture():
     from numbafp4.kernels.quant import casts
 
     torch = pytest.importorskip("torch")
-    x, graph, nvfp4 = torch.ones(64, device="cuda"), torch.cuda.CUDAGraph(), nf.get_format("nvfp4")
-    with torch.cuda.graph(graph):
+    x, nvfp4 = torch.ones(64, device="cuda"), nf.get_format("nvfp4")
+    with captured() as graph:
         with open_queue(0, torch.cuda.current_stream().cuda_stream) as queue:
             known_answers.require_encoding(queue, E4M3, "nearest", casts.encode)
             known_answers.require_encoding(queue, E2M1, "stochastic_fast", casts.encode)

@@ -9,7 +9,7 @@ import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.compat import SIMULATED
 from numbafp4.cpu import modular as cpu
-from tests.support import MODULI, on_gpu, on_host, worst_entry
+from tests.support import MODULI, captured, on_gpu, on_host, worst_entry
 
 DIGIT_METHODS = ["base256", "base128", "crt", "base13"]
 METHODS = [*DIGIT_METHODS, "simt", "auto"]
@@ -225,13 +225,9 @@ def test_bad_input(changes, error, message):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_graph_replays_on_new_entries(rng, method):
     torch = pytest.importorskip("torch")
-    a, graph, p = (
-        torch.zeros((300, 300), dtype=torch.int64, device="cuda"),
-        torch.cuda.CUDAGraph(),
-        2013265921,
-    )
+    a, p = torch.zeros((300, 300), dtype=torch.int64, device="cuda"), 2013265921
     nf.modmatmul(a, a.T, p, method=method)
-    with torch.cuda.graph(graph):
+    with captured() as graph:
         c = nf.modmatmul(a, a.T, p, method=method)
     values = any_values(rng, (300, 300), np.int64)
     a.copy_(torch.from_numpy(values))

@@ -7,7 +7,7 @@ import numbafp4 as nf
 import numbafp4_reference as reference
 from numbafp4.compat import SIMULATED
 from numbafp4.ops.moe import moe_gradients
-from tests.support import BFLOAT16, DATA, assert_near, assert_same, on_gpu, on_host
+from tests.support import BFLOAT16, DATA, assert_near, assert_same, captured, on_gpu, on_host
 
 ACTIVATIONS = ["gpt-oss", "swiglu", "geglu", "relu2"]
 
@@ -159,8 +159,7 @@ def test_a_graph_replays_on_new_routing(rng):
     x, ids, shares = (torch.from_numpy(arguments[i]).cuda() for i in (0, 3, 4))
     weights, stale = [nf.prepare(q, device="cuda") for q in arguments[1:3]], torch.zeros_like(ids)
     nf.moe(x, *weights, stale, shares, activation="gpt-oss")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with captured() as graph:
         y = nf.moe(x, *weights, stale, shares, activation="gpt-oss")
     stale.copy_(ids)
     graph.replay()

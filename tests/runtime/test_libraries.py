@@ -1,6 +1,5 @@
 """Arrays of PyTorch, CuPy, JAX and Numba go in and come out, on their own streams."""
 
-import gc
 import pickle
 
 import numpy as np
@@ -14,6 +13,7 @@ from tests.support import (
     assert_exact_product,
     assert_same,
     assert_same_quantized,
+    captured,
     on_gpu,
     random_weights,
     small_integers,
@@ -163,9 +163,7 @@ def test_a_graph_replays_on_new_values_and_counts(torch, rng, dtype):
         return nf.grouped_gemm(x, w, counts=counts), quantized
 
     work()
-    gc.collect()  # Numba would spoil the capture, if it freed an earlier test's arrays inside it.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with captured() as graph:
         y, quantized = work()
         with pytest.raises(ValueError, match="seed=None cannot be captured"):
             nf.encode(x, "e2m1", rounding="stochastic")

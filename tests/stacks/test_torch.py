@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numbafp4_reference as reference
-from tests.support import assert_near, exact_operand, small_integers
+from tests.support import assert_near, captured, exact_operand, small_integers
 
 torch = pytest.importorskip("torch")
 nft = pytest.importorskip("numbafp4.torch")
@@ -74,10 +74,10 @@ def test_the_options_of_the_arithmetic(fast_device, rng, compiled, spelling):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_cuda_graph(rng, compiled):
-    model, held, graph = Model(rng).cuda(), inputs(rng, 9, "cuda"), torch.cuda.CUDAGraph()
+    model, held = Model(rng).cuda(), inputs(rng, 9, "cuda")
     run = torch.compile(model, fullgraph=True) if compiled else model
     run(*held)
-    with torch.cuda.graph(graph):
+    with captured() as graph:
         outputs = run(*held)
     for old, new in zip(held, inputs(rng, 9), strict=True):
         old.copy_(new)

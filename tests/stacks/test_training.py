@@ -12,6 +12,7 @@ import pytest
 import numbafp4_reference as reference
 from tests.stacks.rounded_models import assert_alike, model_of, nft, rounded_by_hand
 from tests.stacks.tiny_models import torch
+from tests.support import captured
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ROTATED, SQUARES = {"hadamard": True}, {"block": (16, 16)}
@@ -105,9 +106,9 @@ def test_random_bits_follow_the_seed(compiles):
 
 @pytest.mark.gpu
 def test_each_replay_of_a_graph_has_new_bits():
-    x, graph = inputs(64, "cuda")[0], torch.cuda.CUDAGraph()
+    x = inputs(64, "cuda")[0]
     nft.fake_quantize(x, "nvfp4", rounding="stochastic")
-    with torch.cuda.graph(graph):
+    with captured() as graph:
         y = nft.fake_quantize(x, "nvfp4", rounding="stochastic")
     graph.replay()
     first = y.clone()
